@@ -1,0 +1,8 @@
+"""Where the shipped device profiles, recipes and preprocessing presets are."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+
+# A wheel holds them inside this package, where no folder of the user's can shadow them.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

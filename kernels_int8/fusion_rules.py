@@ -1,0 +1,66 @@
+"""Which groups of a QDQ graph a runtime turns into integer kernels. Data only."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+IntegerType = Literal["uint8", "int8", "uint16", "int16"]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A profile's `[fusion]` table. The defaults are ONNX Runtime's rules on x86.
+
+    A group is an op whose inputs come from DequantizeLinear (DQ) and whose output feeds one
+    QuantizeLinear (Q). Ops that are integer in the file (QLinearConv, MatMulInteger...) need no rule.
+    """
+
+    ops: tuple[str, ...] = (
+        "Conv", "MatMul", "Gemm", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax",
+        "AveragePool", "GlobalAveragePool", "Concat", "Where",
+    )  # fmt: skip
+    """DQ -> op -> Q is one integer kernel. Besides the defaults, the simulator has ConvTranspose, Sub,
+    ReduceMean and, as tables, element-wise ops of one input (Relu, Clip, Tanh, HardSwish, Gelu...)."""
+
+    float_output: tuple[str, ...] = ("MatMul", "Gemm")
+    """Of Conv, ConvTranspose, MatMul and Gemm, those whose integer kernel can write float: no Q needed."""
+
+    moves: tuple[str, ...] = (
+        "MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split",
+        "Gather", "GatherElements", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "ReduceMin",
+        "ReduceMax",
+    )  # fmt: skip
+    """Run on the stored integers when DQ and Q have the same scale and zero point. Pad can be added."""
+
+    activation_types: tuple[IntegerType, ...] = ("uint8", "int8")
+    """Activation types that the integer kernels take."""
+
+    signed_to_unsigned: bool = True
+    """An int8 Q with a single DQ is rewritten to uint8, and any other int8 activation is not fused
+    into a kernel. True on x86, where it makes int8 files saturate; false on ARM."""
+
+    clamps: Literal["redundant", "fused"] = "redundant"
+    """Relu or Clip between an op and its Q: `redundant` drops it only when Q's own range clamps as
+    tightly, and otherwise leaves the op in float; `fused` makes it the kernel's output limits."""
+
+    float_bias: Literal["quantize", "float"] = "quantize"
+    """A float bias is rounded to int32 when a Q follows (with no Q the op stays float), or is added in
+    float after the integer sum is scaled."""
+
+    quantize_float_weights: bool = True
+    """The runtime itself quantizes a constant float weight of a Conv or Gemm between a DQ and a Q."""
+
+    matmul_add_to_gemm: bool = True
+    """A 2-D MatMul followed by an Add becomes one Gemm before groups are looked for."""
+
+    propagate: tuple[str, ...] = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+    """Ops across which a DQ is copied forward, or a Q backward, to complete a neighbour's group."""
+
+    merge_double_pairs: bool = True
+    """Q -> DQ -> Q -> DQ becomes one pair that spans the intersection of the two ranges."""
+
+    remove_leftover_pairs: bool = False
+    """A Q -> DQ pair that feeds no integer kernel is dropped, so the tensor stays unrounded."""
+
+    weight_only_matmul: Literal["int8", "float"] = "int8"
+    """A float activation times a dequantized constant: `int8` quantizes the activation by blocks at run
+    time (ONNX Runtime's MatMulNBits rewrite); `float` multiplies by the dequantized weight."""

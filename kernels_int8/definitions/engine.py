@@ -1,0 +1,70 @@
+"""The definitions behind the interface that `Kernels` calls. The native engine overrides each method."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from kernels_int8.definitions.elementwise import Formula
+from kernels_int8.definitions.products import Filters, accumulate
+from kernels_int8.definitions.rescaling import Epilogue
+from kernels_int8.definitions.rounding import Quantization, Quantizer, every_value
+from kernels_int8.definitions.windows import Shape, Window, max_pool
+
+BinaryKernel = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Engine:
+    """Arguments have been checked, and tensors are C-contiguous."""
+
+    def pack(self, filters: Filters) -> object:
+        """Whatever `convolve` wants prepared once."""
+        return None
+
+    def convolve(
+        self,
+        x: np.ndarray,
+        zero_point: int,
+        filters: Filters,
+        packed: object,
+        pads: Shape,
+        epilogue: Epilogue,
+    ) -> np.ndarray:
+        return epilogue(accumulate(x, zero_point, filters, pads)[0].astype(np.int32))
+
+    def count_saturated(
+        self, x: np.ndarray, zero_point: int, filters: Filters, packed: object, pads: Shape
+    ) -> int:
+        return accumulate(x, zero_point, filters, pads)[1] if filters.risky_pairs else 0
+
+    def requantize(self, accumulators: np.ndarray, epilogue: Epilogue) -> np.ndarray:
+        return epilogue(accumulators)
+
+    def quantize(self, x: np.ndarray, quantizer: Quantizer) -> np.ndarray:
+        return quantizer(x)
+
+    def dequantize(self, x: np.ndarray, source: Quantization) -> np.ndarray:
+        return np.asarray(source.dequantize(x))
+
+    def binary(self, formula: Formula, type_a: np.dtype, type_b: np.dtype) -> BinaryKernel:
+        """A kernel for two tensors of one shape. It looks each pair up among the 65,536 there are."""
+
+        @cache
+        def table() -> np.ndarray:
+            return formula(every_value(type_a)[:, None], every_value(type_b)).reshape(-1)
+
+        return lambda a, b: np.asarray(table().take(a.view(np.uint8) * np.uint16(256) + b.view(np.uint8)))
+
+    def lookup(self, x: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return np.asarray(table.take(x.view(np.uint8)))
+
+    def max_pool(self, x: np.ndarray, window: Window, pads: Shape) -> np.ndarray:
+        return max_pool(x, window, pads)
+
+    def sum_rows(self, x: np.ndarray) -> np.ndarray:
+        """[batch, rows, columns] to int32 [batch, columns]."""
+        return x.sum(axis=1, dtype=np.int32)
+
+    def transpose(self, x: np.ndarray) -> np.ndarray:
+        """[batch, rows, columns] to [batch, columns, rows]."""
+        return np.ascontiguousarray(x.mT)

@@ -1,0 +1,97 @@
+"""What becomes of an int32 accumulator. With m = input scale * weight scale / output scale:
+
+    float:          round(float32(acc) * m)
+    one rounding:   ties_up(acc * M / 2**(31 - e))           where m = M * 2**(e - 31), 2**30 <= M < 2**31
+    two roundings:  ties_away(ties_up(acc * M / 2**(31 - max(e, 0))) / 2**max(-e, 0))
+
+A multiplier with a shift, and a shift alone, are one rounding of a coarser m.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernels_int8.arithmetic import Arithmetic
+from kernels_int8.definitions.rounding import Target, shift_ties_away, shift_ties_up
+
+# From here on a multiplier takes every accumulator but zero out of the 8-bit range.
+_SATURATING_MULTIPLIER = 2048.0
+
+
+@dataclass(frozen=True, eq=False)
+class FixedPoint:
+    multiplier: np.ndarray  # int32 [channels or 1]: M
+    exponent: np.ndarray  # int32 [channels or 1]: e
+    rounds_twice: bool
+
+    @classmethod
+    def of(cls, real: ArrayLike, *, rounds_twice: bool) -> "FixedPoint":
+        capped = np.minimum(np.asarray(real, np.float64).reshape(-1), _SATURATING_MULTIPLIER)
+        fraction, exponent = np.frexp(capped)
+        multiplier = np.floor(fraction * 2.0**31 + 0.5).astype(np.int64)
+        carry = multiplier >> 31
+        multiplier, exponent = multiplier >> carry, exponent + carry
+        kept = exponent >= -31
+        return cls((multiplier * kept).astype(np.int32), (exponent * kept).astype(np.int32), rounds_twice)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        product = values.astype(np.int64) * self.multiplier
+        second = np.maximum(-self.exponent, 0) if self.rounds_twice else 0
+        return shift_ties_away(shift_ties_up(product, 31 - self.exponent - second), second)
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """The end of a GEMM or convolution. Each array holds one value, or one per output channel.
+
+    With a target the result is 8-bit; with only a float multiplier, float32; with neither, int32.
+    """
+
+    bias: np.ndarray | None = None  # int32
+    multiplier: np.ndarray | FixedPoint | None = None  # float32 when an array
+    target: Target | None = None
+    float_bias: np.ndarray | None = None  # float32, for float output
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.target is not None:
+            return self.target.dtype
+        return np.dtype(np.int32 if self.multiplier is None else np.float32)
+
+    def __call__(self, accumulators: np.ndarray) -> np.ndarray:
+        """`accumulators` is int32 [..., channels]; adding the bias wraps as 32-bit hardware does."""
+        total = accumulators if self.bias is None else accumulators + self.bias
+        if self.multiplier is None:
+            return total
+        if isinstance(self.multiplier, FixedPoint):
+            assert self.target is not None
+            return self.target.from_integers(self.multiplier(total))
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = total.astype(np.float32) * self.multiplier
+            if self.target is not None:
+                return self.target.from_floats(scaled)
+            return scaled if self.float_bias is None else scaled + self.float_bias
+
+
+def float_multiplier(arithmetic: Arithmetic, real: np.ndarray) -> np.ndarray:
+    """A float32 multiplier as the device stores it."""
+    if arithmetic.requantize == "mantissa10":
+        return (real.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return real
+
+
+def device_multiplier(
+    arithmetic: Arithmetic, product: np.ndarray, output_scale: float
+) -> np.ndarray | FixedPoint:
+    """`product / output_scale` as the device stores it. `product` is float64 [channels or 1]."""
+    divisor = np.float32(output_scale)
+    if arithmetic.requantize in ("q31-two-roundings", "q31-one-rounding"):
+        return FixedPoint.of(product / divisor, rounds_twice=arithmetic.requantize == "q31-two-roundings")
+    with np.errstate(over="ignore", divide="ignore"):
+        real = product.astype(np.float32) / divisor
+        if arithmetic.requantize == "shift":
+            return FixedPoint.of(np.exp2(np.rint(np.log2(real, dtype=np.float64))), rounds_twice=False)
+    if arithmetic.requantize == "multiplier-shift":
+        return FixedPoint.of(np.floor(real.astype(np.float64) * 2**30 + 0.5) / 2**30, rounds_twice=False)
+    return float_multiplier(arithmetic, real)

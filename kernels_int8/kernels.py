@@ -1,0 +1,354 @@
+"""The integer kernels: one device's arithmetic, on the fastest instructions that this host has.
+
+Prepare once (`pack_*`, `to_*`, `adder`, `multiplier`, `table`) and call many times. Tensors with spatial
+axes are channels-last, [batch, *spatial, channels]. Arguments that do not fit raise ValueError.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from kernels_int8.arithmetic import Arithmetic
+from kernels_int8.definitions.elementwise import Formula, add_formula, mul_formula
+from kernels_int8.definitions.engine import BinaryKernel
+from kernels_int8.definitions.products import Filters, accumulate
+from kernels_int8.definitions.rescaling import Epilogue, device_multiplier, float_multiplier
+from kernels_int8.definitions.rounding import (
+    Bounds,
+    Quantization,
+    Quantizer,
+    Target,
+    check_zero_point,
+    dynamic_quantization,
+    every_value,
+    limits,
+)
+from kernels_int8.definitions.windows import Shape, Window
+from kernels_int8.native.selection import backend, open_engine
+
+__all__ = ["Counts", "Epilogue", "Kernels", "Quantization", "Weights", "backend", "dynamic_quantization"]
+
+_ONE_TAP = Window((1,), (1,), (1,))
+
+
+@dataclass
+class Counts:
+    """Pass one to `conv`, `gemm` or `matmul`, which add to it."""
+
+    saturated_pairs: int = 0
+    overflows: int = 0  # accumulators that left the int32 range, bias included
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A layer's weights, packed for the `Kernels` that made them."""
+
+    filters: Filters
+    packed: object
+
+
+class Kernels:
+    """Safe to call from several threads. `threads` defaults to every CPU that the process may use."""
+
+    def __init__(
+        self, arithmetic: Arithmetic, threads: int | None = None, *, backend: str | None = None
+    ) -> None:
+        self.arithmetic = arithmetic
+        self._engine = open_engine(backend, threads)
+
+    def pack_conv(
+        self,
+        weights: np.ndarray,
+        zero_point: ArrayLike = 0,
+        *,
+        groups: int = 1,
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+    ) -> Weights:
+        """`weights` is [outputs, channels / groups, *kernel], as in ONNX."""
+        window = _window(weights.shape[2:], strides, dilations)
+        outputs, per_group = weights.shape[:2]
+        if groups < 1 or outputs % groups or not weights.size:
+            raise ValueError(f"weights of shape {list(weights.shape)} do not make {groups} group(s)")
+        values = np.moveaxis(weights, 1, -1).reshape(groups, outputs // groups, -1)
+        depthwise = per_group == 1 and outputs == groups
+        return self._pack(values, zero_point, window, per_group * groups, may_saturate=not depthwise)
+
+    def pack_matrix(self, weights: np.ndarray, zero_point: ArrayLike = 0) -> Weights:
+        """`weights` is [depth, outputs]; a transposed view costs nothing."""
+        if weights.ndim != 2 or not weights.size:
+            raise ValueError(f"expected a matrix of weights, not shape {list(weights.shape)}")
+        return self._pack(weights.T[None], zero_point, _ONE_TAP, len(weights), may_saturate=True)
+
+    def _pack(
+        self, values: np.ndarray, zero_point: ArrayLike, window: Window, channels: int, *, may_saturate: bool
+    ) -> Weights:
+        zero_points = _vector(zero_point, np.int32)
+        saturate = may_saturate and self.arithmetic.accumulate == "saturate-pairs" and values.dtype == np.int8
+        filters = Filters(values, zero_points, window, channels, saturate)
+        _check_length("weight zero points", zero_points, filters.outputs)
+        check_zero_point(zero_points.min(), values.dtype)
+        check_zero_point(zero_points.max(), values.dtype)
+        return Weights(filters, self._engine.pack(filters))
+
+    def to_integers(
+        self,
+        input_scale: float,
+        weight_scale: ArrayLike,
+        output: Quantization,
+        *,
+        bias: ArrayLike | None = None,
+        bounds: Bounds | None = None,
+        fully_connected: bool = False,
+    ) -> Epilogue:
+        """Adds the int32 bias, requantizes, and clamps to `bounds`, which are stored integers.
+
+        In a `fully_connected` layer with one weight scale, TFLite multiplies the two scales in float32.
+        """
+        product = _scale_product(input_scale, weight_scale)
+        if fully_connected and product.size == 1:
+            product = product.astype(np.float32).astype(np.float64)
+        multiplier = device_multiplier(self.arithmetic, product, output.scale)
+        return Epilogue(_optional(bias, np.int32), multiplier, Target.of(output, self.arithmetic, bounds))
+
+    def to_floats(
+        self,
+        input_scale: float,
+        weight_scale: ArrayLike,
+        *,
+        bias: ArrayLike | None = None,
+        float_bias: ArrayLike | None = None,
+    ) -> Epilogue:
+        """`float32(accumulator + bias) * (input_scale * weight_scale) + float_bias`."""
+        product = _scale_product(input_scale, weight_scale).astype(np.float32)
+        multiplier = float_multiplier(self.arithmetic, product)
+        return Epilogue(_optional(bias, np.int32), multiplier, None, _optional(float_bias, np.float32))
+
+    def to_accumulators(self, *, bias: ArrayLike | None = None) -> Epilogue:
+        return Epilogue(_optional(bias, np.int32))
+
+    def conv(
+        self,
+        x: np.ndarray,
+        zero_point: int,
+        weights: Weights,
+        epilogue: Epilogue,
+        pads: Sequence[int] | None = None,
+        counts: Counts | None = None,
+    ) -> np.ndarray:
+        """[batch, *spatial, channels] to [batch, *output, outputs]. `pads` is in ONNX's order."""
+        filters, zero_point = weights.filters, int(zero_point)
+        check_zero_point(zero_point, x.dtype)
+        pads = _pads(pads, filters.window)
+        filters.window.output_shape(x.shape[1:-1], pads)
+        if x.shape[-1] != filters.channels:
+            raise ValueError(f"the input has {x.shape[-1]} channels and the weights take {filters.channels}")
+        _check_epilogue(epilogue, filters.outputs)
+        x = np.ascontiguousarray(x)
+        if counts is not None:
+            if filters.pairs_saturate and x.dtype == np.uint8:
+                counts.saturated_pairs += self._engine.count_saturated(
+                    x, zero_point, filters, weights.packed, pads
+                )
+            counts.overflows += _count_overflows(x, zero_point, filters, pads, epilogue)
+        return self._engine.convolve(x, zero_point, filters, weights.packed, pads, epilogue)
+
+    def gemm(
+        self,
+        x: np.ndarray,
+        zero_point: int,
+        weights: Weights,
+        epilogue: Epilogue,
+        counts: Counts | None = None,
+    ) -> np.ndarray:
+        """[..., depth] to [..., outputs]."""
+        if x.shape[-1:] != (weights.filters.channels,):
+            raise ValueError(f"cannot multiply shape {list(x.shape)} by {weights.filters.channels} rows")
+        shape = (*x.shape[:-1], weights.filters.outputs)
+        if not x.size:
+            return np.empty(shape, epilogue.dtype)
+        return self.conv(x.reshape(1, -1, x.shape[-1]), zero_point, weights, epilogue, None, counts).reshape(
+            shape
+        )
+
+    def matmul(
+        self,
+        a: np.ndarray,
+        a_zero_point: int,
+        b: np.ndarray,
+        b_zero_point: ArrayLike,
+        epilogue: Epilogue,
+        counts: Counts | None = None,
+    ) -> np.ndarray:
+        """[..., rows, depth] by [..., depth, columns], broadcast as NumPy does. For a `b` that varies."""
+        if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
+        if not (a.size and b.size):
+            return epilogue(np.zeros((*a.shape[:-1], b.shape[-1]), np.int32))
+        y = np.empty((*a.shape[:-1], b.shape[-1]), epilogue.dtype)
+        for i in np.ndindex(batch):
+            y[i] = self.gemm(a[i], a_zero_point, self.pack_matrix(b[i], b_zero_point), epilogue, counts)
+        return y
+
+    def requantize(self, accumulators: np.ndarray, epilogue: Epilogue) -> np.ndarray:
+        """An epilogue alone, on int32 [..., channels]."""
+        accumulators = _tensor(accumulators, np.int32)
+        if not accumulators.ndim:
+            raise ValueError("accumulators need a channel axis")
+        _check_epilogue(epilogue, accumulators.shape[-1])
+        return self._engine.requantize(accumulators, epilogue)
+
+    def quantize(self, x: np.ndarray, output: Quantization, bounds: Bounds | None = None) -> np.ndarray:
+        return self._engine.quantize(_tensor(x, np.float32), Quantizer.of(output, self.arithmetic, bounds))
+
+    def dequantize(self, x: np.ndarray, source: Quantization) -> np.ndarray:
+        return self._engine.dequantize(_tensor(x, source.dtype), source)
+
+    def adder(
+        self, a: Quantization, b: Quantization, output: Quantization, bounds: Bounds | None = None
+    ) -> BinaryKernel:
+        """A function that adds two tensors, broadcast as NumPy does."""
+        return self._binary(add_formula(self.arithmetic, a, b, output, bounds), a, b)
+
+    def multiplier(
+        self, a: Quantization, b: Quantization, output: Quantization, bounds: Bounds | None = None
+    ) -> BinaryKernel:
+        """A function that multiplies two tensors, broadcast as NumPy does."""
+        return self._binary(mul_formula(self.arithmetic, a, b, output, bounds), a, b)
+
+    def _binary(self, formula: Formula, first: Quantization, second: Quantization) -> BinaryKernel:
+        kernel = self._engine.binary(formula, np.dtype(first.dtype), np.dtype(second.dtype))
+
+        def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            if a.shape != b.shape:
+                a, b = np.broadcast_arrays(a, b)
+            return kernel(_tensor(a, first.dtype), _tensor(b, second.dtype))
+
+        return run
+
+    def table(
+        self,
+        source: Quantization,
+        output: Quantization,
+        function: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> np.ndarray:
+        """quantize(function(dequantize(q))) for `lookup`. Without a function it changes the scale."""
+        return self.quantize(
+            function(source.dequantize(every_value(source.dtype))).astype(np.float32), output
+        )
+
+    def lookup(self, x: np.ndarray, table: np.ndarray) -> np.ndarray:
+        """`table` holds 256 8-bit values and is indexed by the input's byte, so int8 -1 reads entry 255."""
+        if table.shape != (256,):
+            raise ValueError(f"a table must have 256 entries, not shape {list(table.shape)}")
+        return self._engine.lookup(_bytes(x), _bytes(table))
+
+    def max_pool(
+        self,
+        x: np.ndarray,
+        kernel: Sequence[int],
+        *,
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        pads: Sequence[int] | None = None,
+        ceil_mode: bool = False,
+    ) -> np.ndarray:
+        window = _window(kernel, strides, dilations)
+        pads = _pads(pads, window)
+        if ceil_mode and len(pads) == 2 * len(kernel) == 2 * (x.ndim - 2):
+            pads = window.ceil_pads(x.shape[1:-1], pads)
+        window.output_shape(x.shape[1:-1], pads)
+        return self._engine.max_pool(_bytes(x), window, pads)
+
+    def global_average_pool(self, x: np.ndarray, source: Quantization, output: Quantization) -> np.ndarray:
+        """[batch, *spatial, channels] to the same rank with every spatial axis 1."""
+        count = math.prod(x.shape[1:-1])
+        if x.ndim < 3 or not 0 < count < 2**23:
+            raise ValueError(f"cannot average over the spatial axes of shape {list(x.shape)}")
+        sums = self._engine.sum_rows(_tensor(x, source.dtype).reshape(len(x), count, x.shape[-1]))
+        sums = sums.reshape(len(x), *[1] * (x.ndim - 2), x.shape[-1])
+        arithmetic = self.arithmetic
+        if arithmetic.requantize.startswith("q31") and source == output:
+            # TFLite's pool averages the stored values, ties away from zero.
+            return (np.sign(sums) * ((np.abs(sums) + count // 2) // count)).astype(x.dtype)
+        if arithmetic.requantize == "shift":  # 1 / count is seldom a power of two
+            arithmetic = replace(arithmetic, requantize="multiplier-shift")
+        divisor = float(np.float32(output.scale) * np.float32(count))
+        multiplier = device_multiplier(arithmetic, _scale_product(source.scale, 1), divisor)
+        bias = _vector(-count * int(source.zero_point), np.int32)
+        return self._engine.requantize(sums, Epilogue(bias, multiplier, Target.of(output, arithmetic)))
+
+    def to_channels_last(self, x: np.ndarray) -> np.ndarray:
+        """[batch, channels, *spatial] to a contiguous [batch, *spatial, channels], of any type."""
+        batch, channels, *spatial = x.shape
+        planes = np.ascontiguousarray(x).reshape(batch, channels, math.prod(spatial))
+        return self._engine.transpose(planes).reshape(batch, *spatial, channels)
+
+    def to_channels_first(self, x: np.ndarray) -> np.ndarray:
+        """[batch, *spatial, channels] to a contiguous [batch, channels, *spatial], of any type."""
+        batch, *spatial, channels = x.shape
+        pixels = np.ascontiguousarray(x).reshape(batch, math.prod(spatial), channels)
+        return self._engine.transpose(pixels).reshape(batch, channels, *spatial)
+
+
+def _count_overflows(
+    x: np.ndarray, zero_point: int, filters: Filters, pads: Shape, epilogue: Epilogue
+) -> int:
+    bias = np.int64(0) if epilogue.bias is None else epilogue.bias.astype(np.int64)
+    # Saturation can move a sum by as much again as the exact products reach.
+    if (filters.reach * (1 + filters.pairs_saturate) + np.abs(bias)).max() < 2**31:
+        return 0
+    totals = accumulate(x, zero_point, filters, pads)[0] + bias
+    return int(np.count_nonzero(totals != totals.astype(np.int32)))
+
+
+def _window(kernel: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None) -> Window:
+    ones = (1,) * len(kernel)
+    return Window(tuple(kernel), tuple(strides or ones), tuple(dilations or ones))
+
+
+def _pads(pads: Sequence[int] | None, window: Window) -> Shape:
+    return tuple(pads) if pads else (0, 0) * len(window.kernel)
+
+
+def _tensor(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    if x.dtype != dtype:
+        raise ValueError(f"expected {np.dtype(dtype)} values, not {x.dtype}")
+    return np.asarray(x, order="C")
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    limits(x.dtype)
+    return np.asarray(x, order="C")
+
+
+def _vector(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
+    return np.array(values, dtype).reshape(-1)
+
+
+def _optional(values: ArrayLike | None, dtype: DTypeLike) -> np.ndarray | None:
+    return None if values is None else _vector(values, dtype)
+
+
+def _scale_product(input_scale: float, weight_scale: ArrayLike) -> np.ndarray:
+    """float64, and so exact."""
+    product = _vector(weight_scale, np.float32).astype(np.float64) * np.float32(input_scale)
+    if not (product.size and input_scale > 0 and product.min() > 0 and product.max() < np.inf):
+        raise ValueError("scales must be positive and finite")
+    return product
+
+
+def _check_length(name: str, values: np.ndarray | None, channels: int) -> None:
+    if values is not None and values.size not in (1, channels):
+        raise ValueError(f"there are {values.size} {name} for {channels} output channels")
+
+
+def _check_epilogue(epilogue: Epilogue, channels: int) -> None:
+    _check_length("biases", epilogue.bias, channels)
+    _check_length("biases", epilogue.float_bias, channels)
+    _check_length("weight scales", getattr(epilogue.multiplier, "multiplier", epilogue.multiplier), channels)

@@ -1,0 +1,74 @@
+"""Runs a quantized ONNX file as a device would."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernels_int8 import ModelError
+from kernels_int8.placement import NodePlacement
+from kernels_int8.runtime import Events, Runtime
+from quant.devices.loading import DEFAULT_DEVICE, load_device
+from quant.devices.profile import Device
+from quant.errors import InputError
+
+
+class Simulator:
+    """A stand-in for `onnxruntime.InferenceSession` that computes with a device's own arithmetic.
+
+    `device` is a shipped profile's name or the path of a TOML file. With `count_events`, each run adds
+    its saturated pairs and accumulator overflows to `events`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        device: str | os.PathLike[str] | Device = DEFAULT_DEVICE,
+        *,
+        threads: int | None = None,
+        count_events: bool = False,
+    ) -> None:
+        self._path = Path(path)
+        self.device = load_device(device)
+        with self._as_input_error():
+            self._runtime = Runtime(
+                self._path,
+                self.device.arithmetic,
+                self.device.fusion,
+                threads=threads,
+                count_events=count_events,
+            )
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[np.ndarray]:
+        """The named tensors, which may be any in the graph; `None` asks for the model's outputs."""
+        with self._as_input_error():
+            return self._runtime.run(output_names, input_feed, run_options)
+
+    def get_inputs(self) -> Sequence[Any]:
+        return self._runtime.get_inputs()
+
+    def get_outputs(self) -> Sequence[Any]:
+        return self._runtime.get_outputs()
+
+    @property
+    def placement(self) -> Sequence[NodePlacement]:
+        """For each node of the file, whether it runs as an integer kernel, and why not."""
+        return self._runtime.placement
+
+    @property
+    def events(self) -> Mapping[str, Events]:
+        """Saturated pairs and accumulator overflows so far, by node name."""
+        return self._runtime.events
+
+    @contextmanager
+    def _as_input_error(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError as error:
+            message = str(error)
+            raise InputError(message if self._path.name in message else f"{self._path}: {message}") from None

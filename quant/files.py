@@ -1,0 +1,133 @@
+"""Output files that appear whole or not at all, and never in place of an input."""
+
+import errno
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from quant.errors import InputError
+
+# Inside a protected folder, an existing file of another kind may be a sample.
+_OUTPUT_SUFFIXES = frozenset({".onnx", ".json", ".html", ".toml", ".data"})
+
+
+def sidecar(model: Path) -> Path:
+    """Where the weights of a model over 2 GB go."""
+    return model.with_name(f"{model.name}.data")
+
+
+def explain_full_disk(error: BaseException | None, folder: Path) -> None:
+    """Raise an InputError if `error` says that the temporary `folder` is full."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise InputError(
+            f"cannot write scratch files in {folder}: {error.strerror}; free some space or set TMPDIR"
+        ) from error
+
+
+class Staging:
+    """Outputs are written in a temporary folder, and `publish` moves them into place together.
+
+    Nothing is made beside the outputs until then, so even a killed process leaves nothing there.
+    """
+
+    def __init__(self, outputs: Sequence[Path], protected: Sequence[Path]) -> None:
+        self._outputs = [Path(path) for path in outputs]
+        self._protected = [Path(path) for path in protected]
+        targets = [os.path.realpath(path) for path in self._outputs]
+        for path, target in zip(self._outputs, targets, strict=True):
+            if targets.count(target) > 1:
+                raise InputError(f"{path} is named for two outputs")
+            self._check(path)
+        self._scratch = tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._scratch.cleanup()
+        explain_full_disk(error, Path(self._scratch.name).parent)
+
+    def path(self, final: Path) -> Path:
+        """Where to write the output `final` for now. It has the same file name."""
+        folder = Path(self._scratch.name) / str(self._outputs.index(Path(final)))
+        folder.mkdir(exist_ok=True)
+        return folder / Path(final).name
+
+    def publish(self) -> None:
+        """Move every output that was written into place. A failure leaves earlier outputs as they were."""
+        pairs = [(self.path(final), final) for final in self._outputs]
+        pairs = [(sidecar(staged), sidecar(final)) for staged, final in pairs] + pairs
+        with ExitStack() as cleanup:
+            ready: list[tuple[Path, Path]] = []
+            for staged, final in pairs:
+                if not staged.exists():
+                    continue
+                self._check(final)
+                target = final.resolve()
+                with _writing(final):
+                    nearby = tempfile.TemporaryDirectory(prefix=".quantize-", dir=target.parent)
+                    waiting = Path(shutil.move(staged, cleanup.enter_context(nearby)))
+                    with waiting.open("rb+") as file:
+                        os.fsync(file.fileno())
+                ready.append((waiting, target))
+            with _uninterrupted():
+                for waiting, target in ready:
+                    with _writing(target):
+                        waiting.replace(target)
+
+    def _check(self, path: Path) -> None:
+        with _writing(path):
+            target = Path(os.path.realpath(path))
+            for source in self._protected:
+                if _overwrites(target, source):
+                    raise InputError(f"cannot write {path}: that would overwrite the input {source}")
+            if not target.parent.is_dir():
+                raise InputError(f"cannot write {path}: there is no folder {target.parent}")
+            if target.is_dir():
+                raise InputError(f"cannot write {path}: it is a folder")
+            if os.path.lexists(target) and not (target.is_file() and os.access(target, os.W_OK)):
+                raise InputError(f"cannot write {path}: it is not a writable file")
+            tempfile.TemporaryFile(dir=target.parent).close()
+
+
+def _overwrites(target: Path, source: Path) -> bool:
+    if not (target.exists() and source.exists()):
+        return False
+    if source.is_dir():
+        return target.is_relative_to(source.resolve()) and target.suffix.lower() not in _OUTPUT_SUFFIXES
+    return target.samefile(source)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and a polite kill, so that a model and its report change together."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(number, lambda arrived, _: caught.append(arrived)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler or signal.SIG_DFL)
+        for arrived in caught:
+            signal.raise_signal(arrived)

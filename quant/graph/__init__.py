@@ -1,0 +1,1 @@
+"""Loading, cleaning, running and saving ONNX graphs."""

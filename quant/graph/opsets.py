@@ -1,0 +1,110 @@
+"""Moving a model between opsets, with ONNX's version converter."""
+
+import functools
+import re
+from pathlib import Path
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quant.errors import InputError
+from quant.graph.names import Names, make_names_unique
+from quant.graph.values import is_op
+from quant.graph.weights import all_nodes
+from quant.graph.workspace import source_of
+
+OLDEST_OPSET = 7
+# Every release of ONNX Runtime that we accept runs these.
+_SAFE_OPSET, _SAFE_IR_VERSION = 23, 11
+# Hides from the converter the ops that ONNX Runtime adds to the standard domain.
+_HIDDEN_DOMAIN = "quantize.unconverted"
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports[""]
+
+
+def runnable_opset(opset: int) -> int:
+    """The newest opset up to this one that the installed ONNX Runtime runs."""
+    opset = min(opset, onnx.defs.onnx_opset_version())
+    while opset > _SAFE_OPSET and not _runtime_accepts(opset, _SAFE_IR_VERSION):
+        opset -= 1
+    return opset
+
+
+def match_ir_version(model: ir.Model) -> None:
+    """Make the file format's version new enough for the opset, and old enough for ONNX Runtime."""
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset_of(model))])
+    version = min(max(model.ir_version, needed, 4), onnx.IR_VERSION)  # 4 lets weights be other than inputs
+    while version > _SAFE_IR_VERSION and not _runtime_accepts(_SAFE_OPSET, version):
+        version -= 1
+    model.ir_version = version
+
+
+@functools.cache
+def _runtime_accepts(opset: int, ir_version: int) -> bool:
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+    probe = onnx.parser.parse_model(header + "probe (float x) => (float y) {y = Relu(x)}")
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        ort.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception:  # its error classes share no base
+        return False
+    return True
+
+
+def convert_opset(model: ir.Model, target: int, weights: Path) -> None:
+    """Replace the model's graph by one for opset `target`. Its external tensors lie in `weights`."""
+    start = opset_of(model)
+    if start == target:
+        return
+    proto = ir.to_proto(model)
+    proto.opset_import.add(domain=_HIDDEN_DOMAIN, version=1)
+    for node in all_nodes(proto):
+        if node.domain == "" and not onnx.defs.has(node.op_type, start):
+            node.domain = _HIDDEN_DOMAIN
+    try:
+        proto = onnx.version_converter.convert_version(proto, target)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = re.sub(r"^.*failed: ", "", " ".join(str(error).split()))
+        raise InputError(f"{source_of(model)}: cannot go from opset {start} to {target}: {cause}") from error
+    for node in all_nodes(proto):
+        node.domain = "" if node.domain == _HIDDEN_DOMAIN else node.domain
+    name_nodes(proto)
+    old, new = model.graph, ir.serde.deserialize_graph(proto.graph)
+    ir.external_data.set_base_dir(new, weights)
+    _copy_descriptions(old, new)
+    new.opset_imports.update({**old.opset_imports, "": target})
+    model.graph = new
+    _keep_old_meanings(new, start, target)
+    make_names_unique(model)
+    match_ir_version(model)
+
+
+def name_nodes(proto: onnx.ModelProto) -> None:
+    """Call each unnamed node after its op and its place in the file, as in `Conv_3`."""
+    nodes = all_nodes(proto)
+    names = Names(node.name for node in nodes)
+    for index, node in enumerate(nodes):
+        node.name = node.name or names.fresh(f"{node.op_type}_{index}")
+
+
+def _copy_descriptions(old: ir.Graph, new: ir.Graph) -> None:
+    """Restore what the converter drops or overwrites."""
+    new.meta.update(old.meta)
+    new.metadata_props.update(old.metadata_props)
+    new.doc_string = old.doc_string
+    for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
+        after.shape, after.doc_string = before.shape, before.doc_string
+        after.metadata_props.update(before.metadata_props)
+
+
+def _keep_old_meanings(new: ir.Graph, start: int, target: int) -> None:
+    """Spell out defaults that changed between opsets, where the converter does not."""
+    for node in new.all_nodes():
+        if is_op(node, "Resize") and start < 11 <= target:
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            node.attributes.add(ir.AttrString("nearest_mode", "floor"))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-import math
+import sys
 import tomllib
 import types
 import typing
@@ -86,7 +86,9 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _convert_table(kind, value, key)
     if kind is float:
-        _require(type(value) in (int, float) and abs(value) < math.inf, _SCALAR_NAMES[float], value, key)
+        _require(
+            type(value) in (int, float) and abs(value) <= sys.float_info.max, _SCALAR_NAMES[float], value, key
+        )
         return float(value)
     _require(type(value) is kind, _SCALAR_NAMES[kind], value, key)
     return value

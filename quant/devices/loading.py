@@ -54,10 +54,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> tuple[Device, dict[str, 
         raise InputError(f"{path}: extends itself, directly or through another profile")
     own = read_toml(path)
     base, inherited = None, {}
-    if "extends" in own:
-        base_name = own.pop("extends")
-        if not isinstance(base_name, str):
-            raise InputError(f"{path}: extends must be a profile's name or path in quotes")
+    if isinstance(base_name := own.get("extends"), str):
         try:
             base, inherited = _load(_find(base_name, path.parent), (*extended_by, path.resolve()))
         except InputError as error:
@@ -67,6 +64,9 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> tuple[Device, dict[str, 
     device = build(Device, tables, path)
     _check_op_names(device, path)
     device = dataclasses.replace(device, fusion=_fusion(device, tables.get("fusion", {}), path))
+
+    if not any(device.runs(op, precision) for op in device.ops for precision in device.precisions):
+        raise InputError(f"{path}: runs no op in any of its precisions; give it `extends` or an [ops] table")
 
     # What was checked against a runtime is the base's arithmetic, not a changed one.
     changed = base and (device.arithmetic, device.fusion) != (base.arithmetic, base.fusion)

@@ -50,6 +50,10 @@ class Scheme:
     """The same, but only for the inputs of an integer MatMul of two activations."""
     per_channel: tuple[str, ...] = ()
     """Ops whose weights may have a scale for each output channel."""
+    asymmetric_weights: Literal["none", "per-tensor", "any"] = "none"
+    """Which weights in another tool's file may be uint8 or have a zero point."""
+    narrow_weights: bool = False
+    """Weights stay in [-127, 127]."""
     pair_limit: bool = False
     """Neighbouring weights keep |w[2j] + w[2j+1]| <= 128, so that a 16-bit sum cannot saturate."""
     power_of_two: bool = False
@@ -143,6 +147,7 @@ class Device:
     """One profile, with whatever it extends merged in."""
 
     name: str
+    extends: str | None = None
     description: str = ""
     verification: Verification = Verification()
     formats: tuple[Format, ...] = ("qdq",)

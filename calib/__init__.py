@@ -1,0 +1,37 @@
+"""Data in, statistics out: samples from files or Python, and the ranges a model's tensors take on them."""
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from calib.batching import Batch
+from calib.cache import StatsCache
+from calib.dataset import Dataset
+from calib.errors import DataError
+from calib.functions import load_function
+from calib.gathering import gather
+from calib.inputs import Feed, InputSpec
+from calib.opening import open_dataset
+from calib.options import DataOptions
+from calib.ranges import choose_range
+from calib.sampling import Parts, split
+from calib.shards import map_shards
+from calib.stats import TensorStats
+
+__all__ = [
+    "Batch",
+    "DataError",
+    "DataOptions",
+    "Dataset",
+    "Feed",
+    "InputSpec",
+    "Parts",
+    "StatsCache",
+    "TensorStats",
+    "choose_range",
+    "gather",
+    "load_function",
+    "map_shards",
+    "open_dataset",
+    "split",
+]

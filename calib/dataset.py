@@ -1,0 +1,74 @@
+"""A data set: samples that are read when they are needed, as often as they are needed."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from calib.batching import Batch, Batching
+from calib.inputs import InputSpec, conform
+from calib.sources.base import InMemory, Samples
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`len` counts samples and iteration yields batches."""
+
+    source: str  # where the samples came from, for messages and reports
+    samples: Samples = field(repr=False)
+    indices: Sequence[int] = field(repr=False)  # the chosen samples, in order
+    inputs: Sequence[InputSpec] = field(repr=False)
+    batching: Batching = field(repr=False)
+    labels: Sequence[np.ndarray] | None = field(default=None, repr=False)  # [rows] for each of `samples`
+    skipped: int = 0  # stray files
+    is_text: bool = False
+    labels_from_folders: bool = False  # the user named no labels, so the folders may not be classes
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batching.batches(map(self._sample, self.indices))
+
+    @property
+    def has_labels(self) -> bool:
+        return self.labels is not None
+
+    def take(self, indices: Iterable[int]) -> "Dataset":
+        """The samples at these positions, in this order."""
+        return replace(self, indices=[self.indices[position] for position in indices])
+
+    def unbatched(self) -> "Dataset":
+        """The same samples in the smallest batches that the model takes."""
+        return self if self.batching.fixed else replace(self, batching=replace(self.batching, size=1))
+
+    def loaded(self) -> "Dataset":
+        """The same samples held in memory, for a process that cannot reach their files."""
+        read = [self._sample(index) for index in self.indices]
+        samples = InMemory([sample.names[0] for sample in read], [sample.feed for sample in read])
+        labels = None if self.labels is None else [self.labels[index] for index in self.indices]
+        return replace(self, samples=samples, indices=range(len(read)), labels=labels)
+
+    def digest(self) -> str:
+        """A hash of the very values that the model is fed, whatever the batch size."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest_of(self.unbatched())
+
+    def _sample(self, index: int) -> Batch:
+        name = self.samples.name(index)
+        feed = conform(self.samples.read(index), self.inputs, name)
+        return Batch(feed, (name,), None if self.labels is None else self.labels[index])
+
+
+def digest_of(batches: Iterable[Batch]) -> str:
+    digest = hashlib.sha256()
+    for batch in batches:
+        for name, array in batch.feed.items():
+            digest.update(repr((name, array.dtype.str, array.shape, batch.padding)).encode())
+            digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,131 @@
+"""Running the float model over data, and keeping statistics of its tensors."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.batching import Batch
+from calib.cache import StatsCache
+from calib.dataset import Dataset, digest_of
+from calib.errors import DataError, blaming
+from calib.shards import run_shards, shard_size
+from calib.stats import TensorStats
+
+Progress = Callable[[Iterable[Any], str, int | None], Iterable[Any]]  # items, label, total -> the items
+
+_CPU = "CPUExecutionProvider"
+_LEAST_SHARD = 64  # merging a shard's histograms costs about as much as a few samples
+
+
+def gather(
+    model: Path,
+    tensors: Mapping[str, int | None],
+    batches: Dataset | Sequence[Batch],
+    *,
+    threads: int | None = None,
+    provider: str | None = None,
+    cache: StatsCache | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> dict[str, TensorStats]:
+    """Statistics of `tensors`, which are inputs or outputs of `model`, along the channel axis given for each.
+
+    A Dataset runs in the smallest batches that the model takes, so its batch size changes nothing here.
+    """
+    provider = provider or _CPU
+    stats: dict[str, TensorStats] = {}
+    if cache is not None:
+        data = f"{batches.digest() if isinstance(batches, Dataset) else digest_of(batches)} {provider}"
+        stats = cache.load(data, tensors)
+    missing = {name: axis for name, axis in tensors.items() if name not in stats}
+    if missing:
+        if not len(batches):
+            raise DataError("there are no samples to gather ranges from")
+        stats |= _measure(model, _Observer(missing, threads, provider), batches, scheduler, progress)
+        if cache is not None:
+            cache.save(data, missing, stats)
+    return {name: stats[name] for name in tensors}
+
+
+@dataclass
+class _Observer:
+    """Turns a shard into statistics. The session opens on first use, in the process that does the work."""
+
+    tensors: Mapping[str, int | None]
+    threads: int | None
+    provider: str
+    on_sample: Callable[[], object] | None = None
+    session: Any = field(default=None, init=False)
+
+    def __call__(self, batches: Iterable[Batch], files: Sequence[Path]) -> dict[str, TensorStats]:
+        self.session = self.session or _open_session(files[0], self.threads, self.provider)
+        stats: dict[str, TensorStats] = {}
+        for ordinal, batch in enumerate(batches):
+            self._observe(batch, ordinal, stats)
+            for _ in batch.names:
+                if self.on_sample:
+                    self.on_sample()
+        return stats
+
+    def _observe(self, batch: Batch, ordinal: int, stats: dict[str, TensorStats]) -> None:
+        values = dict(batch.feed)
+        outputs = [name for name in self.tensors if name not in values]
+        if outputs:
+            with blaming(", ".join(batch.names[:3]), "the model cannot run on this sample"):
+                values.update(zip(outputs, self.session.run(outputs, batch.feed), strict=True))
+        for name, axis in self.tensors.items():
+            tensor = _without_padding(values.pop(name), axis, batch)
+            if name in stats and stats[name].count:
+                stats[name].add(tensor, axis, ordinal)
+            else:
+                stats[name] = TensorStats.of(tensor, axis)
+
+
+def _measure(
+    model: Path,
+    observer: _Observer,
+    batches: Dataset | Sequence[Batch],
+    scheduler: str | None,
+    progress: Progress | None,
+) -> dict[str, TensorStats]:
+    if not isinstance(batches, Dataset):
+        return observer(progress(batches, "ranges", len(batches)) if progress else batches, [model])
+    samples = range(len(batches))
+    ticks = iter(progress(samples, "ranges", len(samples)) if progress else samples)
+    if scheduler is None:
+        observer.on_sample = lambda: next(ticks, None)
+    size = shard_size(batches, _LEAST_SHARD)
+    stats: dict[str, TensorStats] = {}
+    for shard in run_shards(observer, batches.unbatched(), scheduler, [model], size):
+        for name in list(shard):
+            stats[name] = stats[name].merge(shard.pop(name)) if name in stats else shard.pop(name)
+        for _ in range(size if scheduler else 0):
+            next(ticks, None)
+    next(ticks, None)  # past the end, which closes the bar
+    return stats
+
+
+def _without_padding(tensor: np.ndarray, axis: int | None, batch: Batch) -> np.ndarray:
+    """Drop the padding rows, where the tensor's first axis is the batch or the batch folded with others."""
+    rows = len(batch.names) + batch.padding
+    if not batch.padding or tensor.ndim == 0 or len(tensor) % rows or axis in (0, -tensor.ndim):
+        return tensor
+    return tensor[: len(tensor) // rows * len(batch.names)]
+
+
+def _open_session(model: Path, threads: int | None, provider: str) -> Any:
+    import onnxruntime as ort
+
+    installed = ort.get_available_providers()
+    if provider not in installed:
+        raise DataError(f"provider {provider} is not installed; there are {', '.join(installed)}")
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with blaming(model, "ONNX Runtime cannot load it"):
+        return ort.InferenceSession(str(model), options, providers=list(dict.fromkeys([provider, _CPU])))

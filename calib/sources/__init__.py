@@ -1,0 +1,1 @@
+"""The places that samples come from, one kind to a file."""

@@ -1,0 +1,70 @@
+"""What every source of samples offers."""
+
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+LABEL_KEYS = ("label", "labels")
+
+
+class Samples(ABC):
+    """Numbered samples. Each is an array, a tuple or a mapping, not yet checked against the model."""
+
+    labels: Sequence[np.ndarray] | None = None  # stored with the samples
+    fill: Mapping[str, int] = {}  # what lengthens an input along axis 1, where samples can be padded
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Any: ...
+
+
+@dataclass
+class InMemory(Samples):
+    names: Sequence[str]
+    values: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index]
+
+    def read(self, index: int) -> Any:
+        return self.values[index]
+
+
+@dataclass
+class Files(Samples):
+    """One sample in each file."""
+
+    paths: Sequence[Path]
+    reader: Callable[[Path], Any]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def name(self, index: int) -> str:
+        return str(self.paths[index])
+
+    def read(self, index: int) -> Any:
+        return self.reader(self.paths[index])
+
+
+class Scratch:
+    """A temporary folder that goes when this object does. A pickled copy does not own it."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="quantize-data-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)

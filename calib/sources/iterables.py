@@ -1,0 +1,127 @@
+"""Samples from Python objects, copied to a temporary file so that they can be read again in any order."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from calib.batching import Batching
+from calib.errors import DataError, blaming
+from calib.inputs import InputSpec, by_input, conform, to_array
+from calib.sources.base import Samples, Scratch
+from calib.sources.tensor_files import label_key
+
+MAX_SAMPLES = 1_000_000  # stops an endless generator
+
+
+def items_of(source: Any) -> Iterator[Any]:
+    """The items of an iterable, or of ONNX Runtime's CalibrationDataReader."""
+    if hasattr(source, "get_next"):
+        return itertools.takewhile(
+            lambda item: item is not None, (source.get_next() for _ in itertools.count())
+        )
+    try:
+        return iter(source)
+    except TypeError:
+        raise DataError(
+            f"data must be a path or an iterable of samples, not {type(source).__name__}"
+        ) from None
+
+
+class Spool(Samples):
+    """`prepare(sample, name)` turns each item's sample, without its label, into arrays."""
+
+    def __init__(
+        self,
+        items: Iterable[Any],
+        inputs: Sequence[InputSpec],
+        prepare: Callable[[Any, str], Any],
+        limit: int | None,
+    ) -> None:
+        self.scratch, self.input_names = Scratch(), [spec.name for spec in inputs]
+        self.names: list[str] = []
+        self.offsets: list[int] = []
+        labels = []
+        with blaming(self.scratch.path, "cannot keep a copy of the samples"):
+            file = (self.scratch.path / "samples").open("wb", buffering=0)
+        with file:
+            for name, sample, label in itertools.islice(_samples(items, inputs, prepare), limit):
+                if len(self) == MAX_SAMPLES:
+                    raise DataError(f"the data has over {MAX_SAMPLES:,} samples; say how many to use")
+                self.names.append(name)
+                self.offsets.append(file.tell())
+                with blaming(self.scratch.path, "cannot keep a copy of the samples"):
+                    for array in conform(sample, inputs, name).values():
+                        np.save(file, array, allow_pickle=False)
+                if label is not None:
+                    labels.append(np.array(label))
+        self.labels = labels if len(labels) == len(self) else None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index]
+
+    def read(self, index: int) -> Any:
+        with (self.scratch.path / "samples").open("rb") as file:
+            file.seek(self.offsets[index])
+            return {name: np.lib.format.read_array(file) for name in self.input_names}
+
+
+def _samples(
+    items: Iterable[Any], inputs: Sequence[InputSpec], prepare: Callable[[Any, str], Any]
+) -> Iterator[tuple[str, Any, np.ndarray | None]]:
+    """Name, sample and label. A batch of another size than the model's fixed one is cut into rows."""
+    batching = Batching.of(inputs, None, {})
+    leader = next((spec for spec in inputs if spec.name in batching.stacked), None)
+    for number, item in enumerate(items):
+        name = f"sample {number}"
+        sample, label = _without_label(item, inputs)
+        with blaming(name, "is not made of arrays"):
+            arrays = {key: to_array(v) for key, v in by_input(prepare(sample, name), inputs, name).items()}
+        rows = 0
+        if leader and batching.fixed and arrays[leader.name].ndim == len(leader.sizes):
+            rows = len(arrays[leader.name])
+        if rows in (0, 1, batching.size) or any(arrays[key].shape[:1] != (rows,) for key in batching.stacked):
+            yield name, arrays, label
+            continue
+        for row in range(rows):
+            cut = arrays | {key: arrays[key][row : row + 1] for key in batching.stacked}
+            yield (
+                f"{name}, row {row}",
+                cut,
+                label[row] if label is not None and label.shape[:1] == (rows,) else None,
+            )
+
+
+def _without_label(item: Any, inputs: Sequence[InputSpec]) -> tuple[Any, np.ndarray | None]:
+    """An item is a sample, or a sample and then its target, nested or flat."""
+    if isinstance(item, Mapping):
+        key = label_key(item, inputs)
+        return item, None if key is None else _label(item[key])
+    if not isinstance(item, tuple | list) or (len(inputs) == 1 and _is_numbers(item)):
+        return item, None
+    nested = len(item) in (1, 2) and isinstance(item[0], Mapping | tuple | list) and not _is_numbers(item[0])
+    if nested:
+        return _without_label(item[0], inputs)[0], _label(item[1]) if len(item) == 2 else None
+    if len(item) == len(inputs) + 1:
+        return tuple(item[:-1]), _label(item[-1])
+    return tuple(item), None
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether this is an array written as nested lists."""
+    if isinstance(value, list):
+        return all(map(_is_numbers, value))
+    return isinstance(value, int | float)
+
+
+def _label(target: Any) -> np.ndarray | None:
+    """The target if it is one class for each row. Boxes, masks and the like are of no use here."""
+    try:
+        array = to_array(target)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "iu" and array.shape[1:] in ((), (1,)) else None

@@ -1,0 +1,71 @@
+"""Decoding photos, whatever their format and colour mode."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from calib.errors import DataError, blaming
+from calib.inputs import to_array
+
+MAX_PIXELS = 150_000_000
+# Pillow knows these but has no decoder of its own for them.
+_NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+
+
+def photo_suffixes() -> set[str]:
+    known = Image.registered_extensions()
+    return {suffix for suffix, kind in known.items() if kind == "MPO" or kind in _formats()}
+
+
+def to_photo(sample: Any, name: str) -> Image.Image:
+    """An upright 8-bit RGB image from a path, a Pillow image or an array of pixels."""
+    if isinstance(sample, Mapping | tuple) and len(sample) == 1:
+        (sample,) = sample.values() if isinstance(sample, Mapping) else sample
+    with blaming(name, "is not a readable image"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # on odd metadata, and on sizes that our own limit decides
+        if not isinstance(sample, str | Path):
+            return _rgb(
+                sample if isinstance(sample, Image.Image) else _from_array(to_array(sample), name), name
+            )
+        too_large = DataError(f"{name}: has more than the limit of {MAX_PIXELS:,} pixels")
+        try:
+            image = Image.open(sample, formats=_formats())
+        except Image.DecompressionBombError:
+            raise too_large from None
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            return _rgb(image, name)
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [kind for kind in Image.ID if kind not in _NOT_PHOTOS]
+
+
+def _from_array(pixels: np.ndarray, name: str) -> Image.Image:
+    if pixels.dtype != np.uint8:
+        raise DataError(
+            f"{name}: holds {pixels.dtype.name} values, and --preprocess is for photos and uint8 pixels"
+        )
+    if pixels.ndim == 4 and len(pixels) == 1:
+        pixels = pixels[0]
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _rgb(image: Image.Image, name: str) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / np.float32(257)).round().astype(np.uint8))
+    elif image.mode == "F":
+        values = np.asarray(image)
+        if not (values.min() >= 0 and values.max() <= 255):
+            raise DataError(f"{name}: its float pixels are not within 0..255; save the samples as .npy")
+        image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).round().astype(np.uint8))
+    return image.convert("RGB")

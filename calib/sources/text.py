@@ -1,0 +1,160 @@
+"""Texts as a transformer's inputs: each text on its own, or running text in windows for a decoder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.errors import DataError, blaming
+from calib.inputs import Feed, InputSpec, expected
+from calib.options import DataOptions
+from calib.sources.base import Samples
+from calib.tables import read_text
+
+DEFAULT_TOKENS = 256
+_PAD_MULTIPLE = 8
+_CHARACTERS_PER_TOKEN = 64  # more than any token has, so the rest of a long text need not be tokenized
+_CHUNK_CHARACTERS = 1 << 16
+# The first role with a word in an input's name is that input's.
+_ROLES = {
+    "flag": ("use_cache",),
+    "cache": ("past", "key_cache", "value_cache"),
+    "mask": ("mask",),
+    "types": ("token_type", "segment", "type_ids"),
+    "positions": ("position",),
+}
+
+
+class Encoder:
+    """A tokenizer, and the inputs that a model wants beside the token ids."""
+
+    def __init__(self, inputs: Sequence[InputSpec], options: DataOptions) -> None:
+        self.tokenizer = _load_tokenizer(Path(options.tokenizer or "").expanduser())
+        self.roles = {spec: _role(spec) for spec in inputs}
+        ids = [spec for spec, role in self.roles.items() if role == "ids"]
+        if len(ids) != 1 or np.dtype(ids[0].dtype).kind not in "iu":
+            raise DataError(
+                "text gives token ids, a mask, token types, positions and an empty cache,"
+                f" but {expected(inputs)}; save the samples as .npz"
+            )
+        self.fixed_length = ids[0].sizes[-1] if ids[0].sizes else None
+        own_limit = (self.tokenizer.truncation or {}).get("max_length", DEFAULT_TOKENS)
+        self.length = self.fixed_length or options.max_tokens or min(own_limit, 2 * DEFAULT_TOKENS)
+        pad_ids = (self.tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
+        self.pad_id = (self.tokenizer.padding or {}).get("pad_id", next(filter(None, pad_ids), 0))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        with blaming(options.tokenizer, "cannot encode text"):
+            probe = self.tokenizer.encode("a")
+        self.is_closed = probe.special_tokens_mask[-1:] == [1]  # texts end with [SEP] or the like
+        self.opening = [] if self.is_closed else probe.ids[: sum(probe.special_tokens_mask)]
+
+    @property
+    def is_decoder(self) -> bool:
+        """A model with a cache is one. So is one whose tokenizer, like GPT's, is BPE and closes no text."""
+        is_bpe = type(self.tokenizer.model).__name__ == "BPE"
+        return "cache" in self.roles.values() or (is_bpe and not self.is_closed)
+
+    @property
+    def fill(self) -> dict[str, int]:
+        """What each input holds past the end of a text. Only a mask makes padding harmless."""
+        if "mask" not in self.roles.values() or not self.is_closed:
+            return {}
+        per_token = [(spec, role) for spec, role in self.roles.items() if len(spec.sizes) == 2]
+        return {spec.name: self.pad_id if role == "ids" else 0 for spec, role in per_token}
+
+    def feed(self, ids: Sequence[int] | np.ndarray) -> Feed:
+        # Some padding shows calibration the masked positions that batches will have in use.
+        padded = min(-(-len(ids) // _PAD_MULTIPLE) * _PAD_MULTIPLE, self.length) if self.fill else len(ids)
+        positions = np.arange(self.fixed_length or padded)
+        mask = positions < len(ids)
+        rows = {
+            "ids": np.concatenate([ids, np.full(len(positions) - len(ids), self.pad_id)]),
+            "mask": mask,
+            "types": 0 * positions,
+            "positions": positions * mask,
+        }
+        return {
+            spec.name: rows[role] if role in rows else _unused(spec, role)
+            for spec, role in self.roles.items()
+        }
+
+
+class Texts(Samples):
+    def __init__(self, texts: Sequence[tuple[str, str]], encoder: Encoder) -> None:
+        self.texts, self.encoder, self.fill = texts, encoder, encoder.fill
+        encoder.tokenizer.enable_truncation(encoder.length)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def name(self, index: int) -> str:
+        return self.texts[index][0]
+
+    def read(self, index: int) -> Feed:
+        name, text = self.texts[index]
+        with blaming(name, "cannot be tokenized"):
+            ids = self.encoder.tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * self.encoder.length]).ids
+        if not ids:
+            raise DataError(f"{name}: gives no tokens")
+        return self.encoder.feed(ids)
+
+
+class Windows(Samples):
+    """The texts run together and cut into windows of equal length. A short rest is kept only if it is all."""
+
+    def __init__(
+        self, source: str, texts: Sequence[tuple[str, str]], encoder: Encoder, limit: int | None
+    ) -> None:
+        self.source, self.encoder = source, encoder
+        self.step = encoder.length - len(encoder.opening)
+        running = "".join(f"{text}\n" for _, text in texts)
+        chunks, count, start = [np.zeros(0, np.int32)], 0, 0
+        while start < len(running) and (limit is None or count < limit * self.step):
+            stop = start + _CHUNK_CHARACTERS
+            if stop < len(running):  # a space belongs to the word after it
+                stop = max(running.rfind(" ", start, stop), start + _CHUNK_CHARACTERS // 2)
+            with blaming(source, "cannot be tokenized"):
+                ids = encoder.tokenizer.encode(running[start:stop], add_special_tokens=False).ids
+            chunks.append(np.array(ids, np.int32))
+            count, start = count + len(ids), stop
+        self.ids = np.concatenate(chunks)
+
+    def __len__(self) -> int:
+        return len(self.ids) // self.step or min(len(self.ids), 1)
+
+    def name(self, index: int) -> str:
+        return f"{self.source}, window {index}"
+
+    def read(self, index: int) -> Feed:
+        return self.encoder.feed(
+            [*self.encoder.opening, *self.ids[index * self.step : (index + 1) * self.step]]
+        )
+
+
+def _load_tokenizer(path: Path) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError as error:
+        raise DataError(
+            "--tokenizer needs the tokenizers package: pip install 'quantize-onnx[text]'"
+        ) from error
+    path = path / "tokenizer.json" if path.is_dir() else path
+    with blaming(path, "is not a tokenizer.json"):
+        return Tokenizer.from_str(read_text(path))
+
+
+def _role(spec: InputSpec) -> str:
+    return next((role for role, words in _ROLES.items() if any(w in spec.name.lower() for w in words)), "ids")
+
+
+def _unused(spec: InputSpec, role: str) -> np.ndarray:
+    """A cache of no tokens, or the flag that says so. A cache's last free axis counts its tokens."""
+    shape = [1 if size is None else size for size in spec.sizes]
+    if role == "cache":
+        free = [axis for axis, size in enumerate(spec.sizes) if size is None]
+        if not free or len(free) > 2:
+            raise DataError(f"cannot make an empty cache for {spec}; save the samples as .npz")
+        shape[free[-1]] = 0
+    return np.zeros(shape, spec.dtype)

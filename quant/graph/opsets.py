@@ -71,8 +71,11 @@ def convert_opset(model: ir.Model, target: int, weights: Path) -> None:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = re.sub(r"^.*failed: ", "", " ".join(str(error).split()))
         raise InputError(f"{source_of(model)}: cannot go from opset {start} to {target}: {cause}") from error
+    present = {node.name for node in all_nodes(proto)}
+    replaced = {n.outputs[0].name: n.name for n in model.graph.all_nodes() if n.name not in present}
     for node in all_nodes(proto):
         node.domain = "" if node.domain == _HIDDEN_DOMAIN else node.domain
+        node.name = node.name or replaced.get(node.output[0]) or ""
     name_nodes(proto)
     old, new = model.graph, ir.serde.deserialize_graph(proto.graph)
     ir.external_data.set_base_dir(new, weights)

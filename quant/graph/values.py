@@ -88,6 +88,33 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     return consumers[0]
 
 
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that writes `value`, if it is one of these ops and a single node reads the value."""
+    if value is None or sole_consumer(value) is None:
+        return None
+    return value.producer() if is_op(value.producer(), *op_types) else None
+
+
+def scalar_operand(node: ir.Node | None, *op_types: str) -> tuple[ir.Value, float] | None:
+    """For `x op number`, and `number op x` if the op commutes: x and the number."""
+    if not is_op(node, *op_types):
+        return None
+    first, second = operands(node)
+    for source, other in ((first, second), (second, first))[: 2 if is_op(node, "Add", "Mul") else 1]:
+        number = scalar(other)
+        if number is not None and len(constant_shape(other) or ()) <= (rank(source) or 0):
+            return source, number
+    return None
+
+
+def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """For a float Mul or Div by a finite number other than 0: the input and its factor."""
+    found = scalar_operand(node, "Mul", "Div")
+    if found is None or found[0].dtype != ir.DataType.FLOAT or not 0 < abs(found[1]) < np.inf:
+        return None
+    return (found[0], 1 / found[1]) if is_op(node, "Div") else found
+
+
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     """The bodies of an If, Loop or Scan."""
     for attr in node.attributes.values():

@@ -95,7 +95,7 @@ def point_at(tensor: onnx.TensorProto, extent: Extent) -> None:
 
 
 def move_to_workspace(proto: onnx.ModelProto, model: Path, workspace: Workspace) -> None:
-    """Leave small tensors inside `proto`, put large ones in the scratch folder, and make sparse ones dense."""
+    """Put large tensors in the scratch folder and small ones inside `proto`. Sparse ones become dense."""
     stored = [(tensor, locate(tensor, model)) for tensor in stored_tensors(proto)]
     for tensor, extent in stored:
         if tensor.data_type == onnx.TensorProto.STRING:

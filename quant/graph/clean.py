@@ -1,0 +1,181 @@
+"""Bring a float model into the one form that the quantizer expects, and check that nothing changed."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import OutputFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
+from quant.errors import InputError
+from quant.graph import equivalence
+from quant.graph.editor import Editor
+from quant.graph.names import make_names_unique
+from quant.graph.opsets import match_ir_version, opset_of, runnable_opset
+from quant.graph.passes.constant_targets import make_targets_constant
+from quant.graph.passes.explicit_pads import make_pads_explicit
+from quant.graph.passes.fold_backward import fold_backward
+from quant.graph.passes.fold_constants import fold_constants
+from quant.graph.passes.fold_forward import fold_forward
+from quant.graph.passes.fold_pads import fold_pads
+from quant.graph.passes.fold_space_to_depth import fold_space_to_depth
+from quant.graph.passes.hard_swish import respell_hard_swish
+from quant.graph.passes.hoist_scales import hoist_scales
+from quant.graph.passes.inline_functions import credit_calls, inline_functions
+from quant.graph.passes.layer_norm import fuse_layer_norm
+from quant.graph.passes.matmul_as_gemm import join_matmul_and_bias
+from quant.graph.passes.mean_as_pool import pool_spatial_means
+from quant.graph.passes.merge_affine import merge_affine
+from quant.graph.passes.merge_duplicates import merge_duplicates
+from quant.graph.passes.merge_layouts import merge_layouts
+from quant.graph.passes.nan_guards import remove_dead_nan_guards
+from quant.graph.passes.no_ops import remove_no_ops
+from quant.graph.passes.plain_gemm import make_gemms_plain
+from quant.graph.passes.widen_half import widen_half
+from quant.graph.shapes import fix_input_shapes, is_name, observe
+from quant.graph.values import Feed, tensors
+from quant.graph.workspace import Workspace, source_of
+
+Pass = Callable[[Editor], None]
+
+# What the quantizer relies on.
+ESSENTIAL: tuple[Pass, ...] = (make_gemms_plain, join_matmul_and_bias, make_pads_explicit)
+# What makes the result faster or more accurate. Each may expose work for those after it.
+REWRITES: tuple[Pass, ...] = (
+    remove_no_ops,
+    merge_duplicates,
+    fuse_layer_norm,
+    merge_layouts,
+    make_targets_constant,
+    remove_no_ops,
+    remove_dead_nan_guards,
+    pool_spatial_means,
+    fold_pads,
+    fold_space_to_depth,
+    respell_hard_swish,
+    hoist_scales,
+    fold_backward,
+    fold_forward,
+    merge_affine,
+    join_matmul_and_bias,
+)
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    model: ir.Model
+    origins: dict[str, tuple[str, ...]]  # for each node, the names and op types of the nodes it stands for
+    warnings: tuple[str, ...]
+
+
+def clean(
+    model: ir.Model,
+    workspace: Workspace,
+    sample: Feed | None,
+    *,
+    min_opset: int = 13,
+    max_opset: int | None = None,
+    input_shapes: Mapping[str, Sequence[int]] = {},
+    keep: Collection[str] = (),
+) -> Cleaned:
+    """A cleaned copy of a loaded model. The nodes named in `keep` are not merged into others.
+
+    With a sample, the copy is run beside the original. If they differ, only the essential passes are used.
+    """
+    source = source_of(model)
+    if min_opset > (limit := runnable_opset(min(min_opset, max_opset or min_opset))):
+        raise InputError(f"{source} would need opset {min_opset}, but the target allows at most {limit}")
+    model = model.clone()
+    fix_input_shapes(model, input_shapes)
+    inline_functions(model)
+    expected = None if sample is None else equivalence.record(model, workspace, sample)
+
+    def attempt(passes: Sequence[Pass]) -> tuple[Editor, str | None]:
+        editor = _prepare(model.clone(), workspace, sample, keep, min_opset, max_opset)
+        for rewrite in passes:
+            rewrite(editor)
+        _finish(editor, model, keep_dimension_names=not input_shapes)
+        if sample is None or expected is None:
+            return editor, None
+        changed = equivalence.differing_output(editor.model, workspace, sample, expected)
+        return editor, changed and f"output {changed!r} changed on the first sample"
+
+    warnings = []
+    try:
+        editor, fault = attempt((*ESSENTIAL, *REWRITES))
+    except InputError as error:  # if the essential passes are the cause, the second attempt raises it again
+        fault = str(error)
+    if fault:
+        editor, lasting = attempt(ESSENTIAL)
+        warnings.append(f"{source}: the optional graph rewrites were left out, because {fault}")
+        if lasting:
+            warnings.append(f"{source}: even without them {lasting}; the model is sensitive to rounding")
+    origins = {str(node.name): editor.origins(node) for node in editor.nodes()}
+    return Cleaned(editor.model, origins, tuple(warnings))
+
+
+def _prepare(
+    model: ir.Model,
+    workspace: Workspace,
+    sample: Feed | None,
+    keep: Collection[str],
+    min_opset: int,
+    max_opset: int | None,
+) -> Editor:
+    """A typed float32 graph in the wanted opset, with its constants folded."""
+    OutputFixPass()(model)
+    make_names_unique(model)
+    editor = Editor(model, workspace, keep, max_opset)
+    credit_calls(editor)
+    editor.prune([value for graph in model.graphs() for value in tensors(graph)])
+    RemoveUnusedNodesPass()(model)  # for unused optional outputs
+    fold_constants(editor)
+    if sample is not None and _learn_from_sample(editor, sample):
+        fold_constants(editor)
+    opset = max(opset_of(model), min_opset)
+    opset = min(opset, max_opset or opset)
+    converted = opset != opset_of(model)
+    editor.set_opset(opset)
+    if widen_half(editor) or converted:
+        fold_constants(editor)
+    return editor
+
+
+def _learn_from_sample(editor: Editor, sample: Feed) -> bool:
+    """Find the types, and for non-standard ops the ranks, that inference could not. True if any."""
+    outputs = [(node, value) for node in editor.model.graph for value in node.outputs if value.name]
+    unknown = [(node, value) for node, value in outputs if value.type is None or node.domain != ""]
+    if not unknown:
+        return False
+    seen = observe(editor.model, editor.workspace, sample)
+    for node, value in unknown:
+        if value.name in seen:
+            dtype, shape = seen[value.name]
+            value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
+            if node.domain != "":
+                editor.inference.observed_ranks[value.name] = len(shape)
+    return True
+
+
+def _finish(editor: Editor, original: ir.Model, keep_dimension_names: bool) -> None:
+    """Put back what the original declared: its outputs' shapes, and names for free dimensions.
+
+    ONNX Runtime fuses some ops only when it sees from those names that their shapes agree.
+    """
+    model = editor.model
+    RemoveUnusedOpsetsPass()(model)
+    match_ir_version(model)
+    declared = {value.name: value.shape for value in tensors(original.graph)}
+    for value in (value for node in model.graph for value in node.outputs):
+        said, found = declared.get(value.name), value.shape
+        if said is None:
+            continue
+        if value.is_graph_output() and (keep_dimension_names or found is None):
+            value.shape = said.copy()
+        elif found is not None and len(said) == len(found) and keep_dimension_names:
+            value.shape = ir.Shape([_described(*pair) for pair in zip(found, said, strict=True)])
+        elif found is not None and len(said) == len(found) and value.is_graph_output():
+            value.shape = ir.Shape([f if isinstance(f, int) else s for f, s in zip(found, said, strict=True)])
+
+
+def _described(found: int | ir.SymbolicDim, said: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
+    return said if not isinstance(found, int) and not isinstance(said, int) and is_name(said.value) else found

@@ -1,0 +1,76 @@
+"""Whether a cleaned model still computes what the original does, on one sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.shapes import run_sample
+from quant.graph.values import Feed, captured, is_random, operands, subgraphs, tensors
+from quant.graph.workspace import Workspace, source_of
+
+# Of an element's size plus the tensor's typical size. Folding reorders float32 sums, and a half-precision
+# original has rounding noise that the cleaned model lacks.
+_TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2
+_STRAY_SHARE = 1e-3  # of elements that may differ, as when rounding breaks a tie the other way
+_HUGE = 1e30  # mask values, which say nothing about a tensor's typical size
+
+
+@dataclass(frozen=True)
+class Expected:
+    outputs: dict[str, Any]  # those that do not depend on a random op
+    tolerance: float
+
+
+def record(model: ir.Model, workspace: Workspace, sample: Feed) -> Expected:
+    """Run the original."""
+    random = _random_tensors(model.graph)
+    outputs = zip(model.graph.outputs, _run(model, workspace, sample), strict=True)
+    half = any(value.dtype == ir.DataType.FLOAT16 for graph in model.graphs() for value in tensors(graph))
+    return Expected(
+        {str(value.name): result for value, result in outputs if value not in random},
+        _HALF_TOLERANCE if half else _TOLERANCE,
+    )
+
+
+def differing_output(model: ir.Model, workspace: Workspace, sample: Feed, expected: Expected) -> str | None:
+    """The name of an output that is not as expected, if there is one."""
+    for value, result in zip(model.graph.outputs, _run(model, workspace, sample), strict=True):
+        name = str(value.name)
+        if name in expected.outputs and not _close(expected.outputs[name], result, expected.tolerance):
+            return name
+    return None
+
+
+def _run(model: ir.Model, workspace: Workspace, sample: Feed) -> list[Any]:
+    return run_sample(workspace.session(model, optimize=False), None, sample, source_of(model))
+
+
+def _random_tensors(graph: ir.Graph) -> set[ir.Value]:
+    random: set[ir.Value] = set()
+    for node in graph:
+        read = [*operands(node), *(value for body in subgraphs(node) for value in captured(body))]
+        if is_random(node) or not random.isdisjoint(read):
+            random.update(node.outputs)
+    return random
+
+
+def _close(expected: Any, actual: Any, tolerance: float) -> bool:
+    if isinstance(expected, dict):
+        expected, actual = (np.array(list(side.values())) for side in (expected, actual))
+    if isinstance(expected, list):
+        same_length = len(expected) == len(actual)
+        return same_length and all(_close(*pair, tolerance) for pair in zip(expected, actual, strict=True))
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.shape != actual.shape or expected.dtype != actual.dtype:
+        return False
+    if expected.dtype.kind == "f":
+        sizes = np.abs(expected, dtype=np.result_type(expected, np.float32))
+        ordinary = sizes < _HUGE
+        typical = sizes.sum(where=ordinary, dtype=np.float64) / max(ordinary.sum(), 1)
+        with np.errstate(all="ignore"):
+            same = np.isclose(actual, expected, tolerance, float(tolerance * typical) + 1e-6, equal_nan=True)
+    else:
+        same = expected == actual
+    return same.size - np.count_nonzero(same) <= _STRAY_SHARE * same.size

@@ -1,0 +1,31 @@
+"""Fold a Pad that adds zeros around the spatial axes into the convolutions that read it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.editor import Editor
+from quant.graph.values import attribute, integers, operand, scalar
+
+
+def fold_pads(editor: Editor) -> None:
+    for conv in editor.nodes("Conv"):
+        padded, own = conv.inputs[0], attribute(conv, "pads")
+        pad = padded and padded.producer()
+        if pad is None or pad.op_identifier()[:2] != ("", "Pad") or own is None or not editor.may_merge(pad):
+            continue
+        added = _zeros_added(pad, dimensions=len(own) // 2 + 2)
+        if added is not None and added.min() >= 0 and not added[:, :2].any():
+            conv.attributes.add(ir.AttrInt64s("pads", (added[:, 2:].ravel() + own).tolist()))
+            editor.credit(conv, editor.origins(pad))
+            editor.set_input(conv, 0, pad.inputs[0])
+
+
+def _zeros_added(pad: ir.Node, dimensions: int) -> np.ndarray | None:
+    """[begin or end, axis], if the Pad is constant and fills with zeros."""
+    amounts, axes, filler = integers(pad, "pads", 1), integers(pad, "axes", 3), operand(pad, 2)
+    zeros = attribute(pad, "mode", "constant") == "constant" and (filler is None or scalar(filler) == 0)
+    if not zeros or not amounts or axes is None or attribute(pad, "value", 0):
+        return None
+    added = np.zeros((2, dimensions), np.int64)
+    added[:, axes or slice(None)] = np.reshape(amounts, (2, -1))
+    return added

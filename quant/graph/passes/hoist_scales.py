@@ -1,0 +1,47 @@
+"""Move a scalar factor, such as attention's, back to the layer that can absorb it.
+
+It passes through nodes that only rearrange data, and through a MatMul into its first operand.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.affine import read_affine
+from quant.graph.editor import Editor
+from quant.graph.passes.fold_backward import LAYERS, output_channels
+from quant.graph.values import is_op, operands, producer, scaling
+
+_REARRANGING = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
+
+
+def hoist_scales(editor: Editor) -> None:
+    for node in editor.nodes("Mul", "Div"):
+        found = scaling(node)
+        if found is None or not editor.may_merge(node):
+            continue
+        source, factor = found
+        value, passed = source, []
+        while (step := producer(value, *_REARRANGING, "MatMul")) and not _is_weighted(step):
+            passed.append(value)
+            value = operands(step)[0]
+        if not passed or not _can_absorb(editor, value):
+            continue
+        scaled = editor.append("Mul", value, np.array(factor, np.float32))
+        value.name, scaled.name = scaled.name, value.name  # it is the product that is new
+        for changed in passed:
+            editor.rename(changed)
+        editor.replace(node.outputs[0], source, [node])
+
+
+def _is_weighted(node: ir.Node) -> bool:
+    return is_op(node, "MatMul") and operands(node)[1].const_value is not None
+
+
+def _can_absorb(editor: Editor, value: ir.Value) -> bool:
+    """Whether `value` comes from a layer with a weight of its own, directly or through its bias."""
+    add = producer(value, "Add")
+    for candidate in operands(add) if add else [value]:
+        layer = producer(candidate, *LAYERS)
+        if layer and (channels := output_channels(layer)) and editor.is_private(layer.inputs[1]):
+            return add is None or read_affine(editor, add, channels) is not None
+    return False

@@ -1,0 +1,80 @@
+"""From a Plan to a model in either form. The QLinear form is the QDQ form with its groups fused."""
+
+import onnx_ir as ir
+
+from quant.export.dynamic import DynamicWriter
+from quant.export.pairs import insert_pairs
+from quant.export.qlinear import fuse_groups
+from quant.export.tables import write_table
+from quant.export.weights import write_static, write_stored_in_8_bits
+from quant.ops.layers import name_of
+from quant.options import STATIC, Format
+from quant.planning.network import Network
+from quant.planning.plan import Plan
+
+
+def write(plan: Plan, form: Format) -> ir.Model:
+    """A new model; the plan and its float graph stay as they are."""
+    source = plan.network
+    network = Network(source.model.clone(), source.shapes, source.device, source.workspace)
+    for (node_name, attribute), body in plan.bodies.items():
+        _splice(network, network.graph.node(node_name), attribute, write(body, form))
+    for name, decided in plan.layers.items():
+        if decided.bias is not None:
+            network.set_bias(network.layers[name], decided.bias)
+    for name, table in plan.tables.items():
+        weights = plan.layers[table.tied_to].weights if table.tied_to else table.weights
+        if weights is not None:
+            write_table(network, network.graph.initializers[name], weights, table.column_scale)
+    insert_pairs(network, plan)
+    _write_layers(network, plan, form)
+    if form == "qlinear":
+        fuse_groups(network, plan)
+    network.editor.prune()
+    for node in network.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():  # runtimes infer these, and on a small model they weigh
+                value.type = value.shape = None
+    return network.model
+
+
+def _write_layers(network: Network, plan: Plan, form: Format) -> None:
+    tied = {table.tied_to for table in plan.tables.values()}
+    dynamic = DynamicWriter(network, fused=form == "qlinear" and network.device.placement.contrib_ops)
+    for name, decided in plan.layers.items():
+        layer = network.layers[name]
+        if name in plan.placement.guarded:
+            layer.node.replace_input_with(0, network.editor.before(layer.node, "Sum", [layer.data], "in_float"))
+        if decided.weights is None:
+            continue
+        if decided.precision in STATIC:
+            grid = plan.grids[name_of(plan.network.layers[name].data), decided.precision]
+            write_static(network, layer, decided, grid, tied=name in tied)
+        elif decided.precision == "dynamic":
+            dynamic.write(layer, decided.weights, tied=name in tied)
+        else:
+            write_stored_in_8_bits(network, layer, decided.weights, tied=name in tied)
+
+
+def _splice(network: Network, node: ir.Node, attribute: str, written: ir.Model) -> None:
+    """Put a body that was quantized as a model of its own back in its place."""
+    old, new = node.attributes[attribute].as_graph(), written.graph
+    known = {value.name: value for inner in old.all_nodes() for value in inner.inputs if value is not None}
+    formal = {value.name for value in old.inputs}
+    for value in tuple(new.inputs):
+        if value.name not in formal:
+            value.replace_all_uses_with(known[value.name])
+            new.inputs.remove(value)
+    for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
+        after.type, after.shape = before.type, before.shape
+    own = {item.name for inner in old.all_nodes() for item in (inner, *inner.outputs)}
+    added = [item for inner in new.all_nodes() for item in (inner, *inner.outputs) if item.name not in own]
+    constants = [value for graph in (new, *new.subgraphs()) for value in graph.initializers.values()]
+    for item in (*added, *constants):
+        if item.name:
+            item.name = network.editor.fresh(f"{attribute}_{item.name}")
+    for inner in old.all_nodes():
+        inner.resize_inputs(0)
+    network.model.opset_imports.update(written.opset_imports)
+    new.name = old.name
+    node.attributes[attribute] = ir.AttrGraph(attribute, new)

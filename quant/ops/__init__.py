@@ -1,0 +1,1 @@
+"""What the quantizer knows about each ONNX op."""

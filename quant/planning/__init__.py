@@ -1,0 +1,1 @@
+"""Decides: placement, ranges, weights and float fallback, all gathered in one Plan."""

@@ -1,0 +1,47 @@
+"""Estimates how long a placement takes on a device, from the costs in its profile."""
+
+from collections.abc import Mapping
+
+from quant.devices.profile import Costs
+from quant.ops.layers import Layer, is_constant, name_of
+from quant.ops.table import data_inputs, op_of
+from quant.planning.network import Network
+from quant.planning.plan import Placement
+
+# For a profile that gives none: an accelerator, on which float work is several times dearer.
+ACCELERATOR = Costs(0.04, 0.01, 0.16, 0.04, 0.01, 0.4, 0.1, 0.2)
+
+
+class Timer:
+    def __init__(self, network: Network, costs: Costs) -> None:
+        self._crossing = costs.crossing_element
+        self._sizes: dict[str, int] = {}
+        self._nodes: dict[str, tuple[float, float]] = {}  # nanoseconds in float and as integers
+        self._reads: dict[str, list[str]] = {}
+        for node in network.graph:
+            name, op, size = name_of(node), op_of(node), network.size(node.outputs[0])
+            self._reads[name] = [name_of(value) for value in data_inputs(node) if not is_constant(value)]
+            self._sizes |= {name_of(v): network.size(v) for v in (*data_inputs(node), *node.outputs) if v.name}
+            if name in network.layers:
+                self._nodes[name] = _layer_times(network, network.layers[name], costs)
+            elif op.role != "clamp" and op.gain != "reshapes" and data_inputs(node):
+                self._nodes[name] = size * costs.float_element, size * costs.int_element
+
+    def time(self, placement: Placement) -> float:
+        integer: Mapping[str, str] = placement.integer
+        total = sum(times[name in integer] for name, times in self._nodes.items())
+        quantized = {name for name, _ in placement.quantized if name not in placement.produced}
+        in_float = (reads for name, reads in self._reads.items() if name not in integer)
+        widened = {name for reads in in_float for name in reads if name in placement.produced}
+        return total + self._crossing * sum(self._sizes.get(name, 0) for name in quantized | widened)
+
+
+def _layer_times(network: Network, layer: Layer, costs: Costs) -> tuple[float, float]:
+    macs = network.macs(layer)
+    if layer.is_depthwise:
+        return macs * costs.float_depthwise_mac, macs * costs.int_depthwise_mac
+    is_narrow = layer.kind == "Conv" and (layer.shape[1] < 8 or layer.shape[1] % 4 != 0)
+    times = macs * costs.float_mac, macs * (costs.int_narrow_mac if is_narrow else costs.int_mac)
+    # With few positions a layer waits for its weights: a byte each as integers, four in float.
+    fetching = layer.weight.const_value.size * costs.float_element / 4  # type: ignore[union-attr]
+    return max(times[0], 4 * fetching), max(times[1], fetching)

@@ -1,0 +1,121 @@
+"""Fits one layer's integer weights so that, on its quantized inputs X, it gives the float layer's output.
+
+With D = X_float - X, and H the damped covariance of X:
+
+    refit:     W' = W + rate * (H^-1 X^T D W^T)^T      least squares, from the noisy input to the true output
+    rounding:  Q  = W' rounded with error feedback through H
+    bias:      b' = b + W mean(X_float) - Q mean(X)
+
+Held-out rows set the rate, and decide whether the other two steps are kept.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from quant.options import Techniques
+from quant.planning.plan import Weights
+from quant.planning.rounding import WeightFormat, nearest, with_feedback
+from quant.recipe import LayerChoice
+
+_MOST_JUDGED_OUTPUTS = 1024
+_DAMP = float(os.environ.get("X_DAMP", 0.1))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Input patches of one layer, [groups, rows, depth], in both streams."""
+
+    quantized: np.ndarray
+    drift: np.ndarray
+    """The float stream's patches less the quantized ones."""
+
+
+class Evidence:
+    """What the samples say about a layer's input. Layers that read the same patches share one."""
+
+    def __init__(self, fit: Rows, held_out: Rows | None, *, centred: bool) -> None:
+        """`centred` takes the means out, for a layer whose bias can answer for them. Edits the rows."""
+        self.fit, self.held_out, self.centred = fit, held_out or fit, centred
+        self.mean, self.mean_drift = (
+            rows.mean(1, keepdims=True) * np.float32(centred) for rows in (fit.quantized, fit.drift)
+        )
+        for rows in (fit, held_out) if held_out else (fit,):
+            np.subtract(rows.quantized, self.mean, out=rows.quantized)
+            np.subtract(rows.drift, self.mean_drift, out=rows.drift)
+        self.energy = np.einsum("grk,grk->gk", fit.quantized, fit.quantized)
+        self.order = np.argsort(self.energy.sum(0), kind="stable")
+        """The weakest columns first: they are rounded last, and can absorb the least."""
+
+    @cached_property
+    def factor(self) -> np.ndarray:
+        """U, with U^T U the damped X^T X for the columns in `order`."""
+        groups, rows, depth = self.fit.quantized.shape
+        factor = np.empty((groups, depth, depth), np.float32).transpose(0, 2, 1)  # each in Fortran order
+        for group, patches in enumerate(self.fit.quantized):
+            energy = self.energy[group, self.order]
+            # The fewer rows there are for each column, the less their correlations are believed.
+            damping = (energy + 0.05 * np.median(energy)) * (0.01 + _DAMP * depth / rows)
+            factor[group] = 0
+            for part in np.array_split(patches, 1 + rows // 2048):
+                scipy.linalg.blas.ssyrk(1.0, part.take(self.order, 1).T, 1.0, factor[group], overwrite_c=True)
+            factor[group][np.diag_indices(depth)] += damping + (1e-7 * energy.max() or 1.0)
+            scipy.linalg.cholesky(factor[group], overwrite_a=True, check_finite=False)
+        return factor
+
+    def correction(self, matrix: np.ndarray) -> np.ndarray:
+        result = np.empty_like(matrix)
+        for group, weights in enumerate(matrix):
+            cross = np.linalg.multi_dot([weights, self.fit.drift[group].T, self.fit.quantized[group]])
+            solved = scipy.linalg.cho_solve(
+                (self.factor[group], False), cross.take(self.order, 1).T, overwrite_b=True, check_finite=False
+            )
+            result[group] = solved.T.take(np.argsort(self.order), 1)
+        return result
+
+
+def fit_layer(
+    matrix: np.ndarray, form: WeightFormat, evidence: Evidence, allowed: Techniques, given: LayerChoice
+) -> tuple[Weights, np.ndarray | None, LayerChoice]:
+    """The weights, what to add to the bias [groups * outputs], and what was chosen."""
+    judged = slice(None, None, 1 + matrix.shape[1] // _MOST_JUDGED_OUTPUTS)
+    held_out = evidence.held_out
+    missing = held_out.drift @ matrix[:, judged].mT  # [groups, rows, outputs]
+
+    def residual(weights: Weights) -> np.ndarray:
+        change = _some_outputs(weights, judged).real() - matrix[:, judged]
+        return missing - held_out.quantized @ change.mT
+
+    target, rate = matrix, given.refit or 0.0
+    if (allowed.refit and given.refit is None and missing.any()) or rate:
+        correction = evidence.correction(matrix)
+        if given.refit is None:
+            gained = held_out.quantized @ correction[:, judged].mT
+            rate = round(float(np.clip(np.vdot(gained, missing) / (np.vdot(gained, gained) + 1e-30), 0, 1)), 2)
+        correction *= np.float32(rate)
+        target = np.add(correction, matrix, out=correction)
+
+    weights = nearest(target, form, evidence.energy)
+    rounding, left = given.rounding or "nearest", residual(weights)
+    if given.rounding == "feedback" or (given.rounding is None and allowed.error_feedback):
+        fed = with_feedback(target, weights, form, evidence.factor, evidence.order)
+        fed_left = residual(fed)
+        if given.rounding or np.vdot(fed_left, fed_left) < np.vdot(left, left):
+            weights, rounding, left = fed, "feedback", fed_left
+
+    shift = evidence.mean_drift @ matrix.mT + evidence.mean @ (matrix - weights.real()).mT  # [groups, 1, outputs]
+    corrects = given.bias_correction
+    if corrects is None:
+        mean_left = left.mean(1, keepdims=True)
+        helps = np.square(mean_left).sum() < np.square(mean_left + shift[..., judged]).sum()
+        corrects = allowed.bias_correction and bool(helps)
+    corrects = corrects and evidence.centred
+    choice = LayerChoice(rounding=rounding, refit=rate, bias_correction=corrects)
+    return weights, shift.ravel() if corrects else None, choice
+
+
+def _some_outputs(weights: Weights, outputs: slice) -> Weights:
+    return replace(weights, values=weights.values[:, outputs], scale=weights.scale[:, outputs])

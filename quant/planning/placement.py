@@ -1,0 +1,158 @@
+"""Given each layer's precision, which other nodes work on integers.
+
+An op between layers is integer when its inputs already are and its result goes on to an integer
+layer. So tensors stay integer from layer to layer, while normalisation, softmax, masks and whatever
+follows the last layer (boxes joined to scores, say) stay float.
+"""
+
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from quant.ops.layers import Layer, is_constant, name_of, sole_consumer
+from quant.ops.table import data_inputs, op_of
+from quant.options import STATIC, LayerPrecision
+from quant.planning.network import Network
+from quant.planning.plan import GridKey, Placement
+
+
+def place(network: Network, precisions: Mapping[str, LayerPrecision], in_float: Collection[str]) -> Placement:
+    """`in_float` names other nodes that must not be integer."""
+    return _Placer(network, precisions, in_float).placement()
+
+
+def absorbed_clamp(network: Network, node: ir.Node, in_float: Collection[str]) -> ir.Node | None:
+    """The Relu or Clip that an integer form of `node` would apply by its output range."""
+    clamp = sole_consumer(node.outputs[0])
+    if clamp is None or op_of(clamp).role != "clamp" or op_of(node).role == "movement":
+        return None
+    usable = op_of(clamp).accepts(clamp) and network.device.runs(clamp.op_type, "int8")
+    return clamp if usable and clamp.name not in in_float else None
+
+
+def quantized_inputs(network: Network, node: ir.Node) -> list[ir.Value]:
+    return [network.layers[node.name].data] if node.name in network.layers else data_inputs(node)
+
+
+class _Placer:
+    def __init__(
+        self, network: Network, precisions: Mapping[str, LayerPrecision], in_float: Collection[str]
+    ) -> None:
+        self.network, self.device, self.in_float = network, network.device, in_float
+        self.layers = {name: precision for name, precision in precisions.items() if precision in STATIC}
+        self.layer_inputs = {network.layers[name].data for name in self.layers}
+        self.integer: dict[ir.Node, LayerPrecision] = {}
+        self.results: dict[ir.Node, list[ir.Value]] = {}
+        self.absorbed: dict[ir.Node, ir.Node] = {}
+
+    def placement(self) -> Placement:
+        self._find_possible()
+        self._drop_unwanted()
+        produced = {name_of(v): self.integer[node] for node, values in self.results.items() for v in values}
+        skips = self._skips()
+        quantized: dict[GridKey, None] = {}
+        for node, width in self.integer.items():
+            for value in (*quantized_inputs(self.network, node), *self.results.get(node, ())):
+                quantized[name_of(value), width] = None
+        quantized.update({(tensor, "int8"): None for _, tensor in sorted(skips)})
+        return Placement(
+            integer={name_of(node): width for node, width in self.integer.items()},
+            produced=produced,
+            absorbed=frozenset(name_of(self.absorbed[n]) for n in self.results if n in self.absorbed),
+            skips=frozenset(skips),
+            quantized=tuple(quantized),
+            guarded=frozenset(self._guarded(produced, {tensor for tensor, _ in quantized})),
+        )
+
+    def _find_possible(self) -> None:
+        """Forwards: the nodes whose inputs are integer already."""
+        widths: dict[ir.Value, LayerPrecision] = {}
+        for node in self.network.graph:
+            width = self.layers.get(name_of(node)) or self._width_between_layers(node, widths)
+            if width is None:
+                continue
+            self.integer[node] = width
+            clamp = absorbed_clamp(self.network, node, self.in_float)
+            results = list((clamp or node).outputs)
+            if self._writes_float(node, results[0]):
+                continue
+            if clamp is not None:
+                self.absorbed[node] = clamp
+            self.results[node] = results
+            widths.update(dict.fromkeys(results, width))
+
+    def _width_between_layers(
+        self, node: ir.Node, widths: Mapping[ir.Value, LayerPrecision]
+    ) -> LayerPrecision | None:
+        op = op_of(node)
+        if op.role not in ("arithmetic", "movement") or node.name in self.in_float:
+            return None
+        inputs = [value for value in data_inputs(node) if not is_constant(value)]
+        arriving = {widths[value] for value in inputs if value in widths}
+        if not arriving or not op.accepts(node):
+            return None
+        # An operand that broadcasts, such as a gate for each channel, is cheap to quantize.
+        largest = 0 if op.data is None else max(map(self.network.size, inputs))
+        for value in inputs:
+            if value not in widths and value not in self.layer_inputs and self.network.size(value) >= largest:
+                return None
+        width: LayerPrecision = "a16" if "a16" in arriving else "int8"
+        return width if self.device.runs(node.op_type, width) else None
+
+    def _writes_float(self, node: ir.Node, result: ir.Value) -> bool:
+        """A kernel that can write float does, unless only integer layers read its result."""
+        layer = self.network.layers.get(name_of(node))
+        if layer is None or layer.kind not in self.device.placement.float_output:
+            return False
+        return layer.bias_add is not None or not self._only_layers_read(result)
+
+    def _only_layers_read(self, value: ir.Value) -> bool:
+        def is_fine(node: ir.Node) -> bool:
+            moves = op_of(node).role == "movement" and self.device.runs(node.op_type, "int8")
+            return node.name in self.layers or (moves and all(map(self._only_layers_read, node.outputs)))
+
+        return not value.is_graph_output() and all(map(is_fine, value.consumers()))
+
+    def _drop_unwanted(self) -> None:
+        """Backwards: an op whose result no integer node reads is better done in float."""
+        for node in reversed(list(self.integer)):
+            readers = (reader for value in self.results.get(node, ()) for reader in value.consumers())
+            if node.name not in self.layers and not any(reader in self.integer for reader in readers):
+                del self.integer[node], self.results[node]
+
+    def _skips(self) -> set[tuple[str, str]]:
+        """On a device that fuses Conv + Add, the Add's other input is read quantized."""
+        skips: set[tuple[str, str]] = set()
+        if self.device.placement.residual != "skip":
+            return skips
+        depth: dict[ir.Node | None, int] = {}
+        for node in self.network.graph:
+            depth[node] = 1 + max((depth.get(earlier, 0) for earlier in node.predecessors()), default=0)
+            inputs = data_inputs(node)
+            if node.op_type != "Add" or node in self.integer or node.name in self.in_float or len(inputs) != 2:
+                continue
+            skip, main = sorted(inputs, key=lambda value: depth.get(value.producer(), 0))
+            convolution = main.producer()
+            is_residual = not is_constant(skip) and self.network.shape(skip) == self.network.shape(main)
+            if is_residual and convolution in self.integer and convolution.op_type == "Conv":
+                skips.add((name_of(node), name_of(skip)))
+        return skips
+
+    def _guarded(self, produced: Collection[str], quantized: Collection[str]) -> list[str]:
+        if not self.device.fusion.quantize_float_weights:
+            return []
+
+        def follows_integers(value: ir.Value) -> bool:
+            source = value.producer()
+            moved = source is not None and op_of(source).role == "movement"
+            return value.name in produced or (moved and any(map(follows_integers, data_inputs(source))))
+
+        def precedes_integers(value: ir.Value) -> bool:
+            through = (n for n in value.consumers() if op_of(n).role in ("movement", "clamp"))
+            return value.name in quantized or any(precedes_integers(n.outputs[0]) for n in through)
+
+        def is_sandwiched(layer: Layer) -> bool:
+            return follows_integers(layer.data) and precedes_integers(layer.node.outputs[0])
+
+        layers = self.network.layers.values()
+        return [layer.name for layer in layers if layer.name not in self.layers and is_sandwiched(layer)]

@@ -1,0 +1,201 @@
+"""Makes the Plan for a cleaned graph: the order of the steps, and each layer's precision."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+import calib
+from quant.devices.profile import Costs, Device
+from quant.graph.bodies import bodies
+from quant.graph.shapes import observe
+from quant.graph.workspace import Workspace
+from quant.ops.layers import Layer, name_of
+from quant.options import STATIC, LayerPrecision
+from quant.planning.equalization import equalize
+from quant.planning.grids import GridMaker
+from quant.planning.network import Network
+from quant.planning.placement import place, quantized_inputs
+from quant.planning.plan import LayerPlan, Placement, Plan
+from quant.planning.sensitivity import choose_float_layers
+from quant.planning.statistics import Data, Statistics
+from quant.planning.sweep import round_layer, set_weights, weight_format
+from quant.planning.tables import plan_tables
+from quant.recipe import Recipe
+
+# How many calls of an If, Loop or Scan body it is calibrated on.
+_BODY_CALLS = 256
+
+# A float layer with less than this share of all weights keeps them in FP32.
+_NEGLIGIBLE_WEIGHTS = 0.002
+
+
+@dataclass(frozen=True)
+class Request:
+    device: Device
+    recipe: Recipe
+    excluded: Collection[str]
+    """Names of nodes that are left exactly as they are."""
+    costs: Costs
+    workspace: Workspace
+
+
+class Planner:
+    """Plans one graph, and its bodies through planners of their own. Edits the model as it goes."""
+
+    def __init__(self, model: ir.Model, data: Data | None, request: Request) -> None:
+        self._request, self._data = request, data
+        recipe, workspace = request.recipe, request.workspace
+        self._bodies = dict(self._plan_bodies(model))
+        seen = observe(model, workspace, next(iter(data.fit)).feed) if data else {}
+        self._network = network = Network(model, {n: s for n, (_, s) in seen.items()}, request.device, workspace)
+        self._in_float = set(request.excluded)
+        self._statistics = data and Statistics(network, data, with_held_out=not recipe.options.fast)
+
+        layers = {name: self._first_choice(layer) for name, layer in network.layers.items()}
+        plan = Plan(network, layers, self._place(layers), tables=plan_tables(network, request.excluded))
+        if self._statistics is not None:
+            self._avoid_unbounded(plan, self._statistics)
+            self._equalize(plan, self._statistics)
+        self._obey_recipe(plan)
+        if self._statistics is not None:
+            self._grids = GridMaker(network, self._statistics, recipe)
+        self._update(plan)
+        self._keep_sensitive_in_float(plan)
+        self._keep_small_weights(plan)
+        set_weights(plan, data, recipe)
+        self._fitted = plan
+
+    def plan(self, raised: Mapping[str, LayerPrecision], reason: str) -> Plan:
+        """The fitted plan, with some layers moved to a higher precision."""
+        plan = replace(self._fitted, layers=dict(self._fitted.layers))
+        plan.bodies = {key: body.plan(raised, reason) for key, body in self._bodies.items()}
+        own = {name: precision for name, precision in raised.items() if name in plan.layers}
+        for name, precision in own.items():
+            before = plan.layers[name]
+            plan.layers[name] = replace(before, precision=precision, reason=reason)
+            if precision in ("fp32", "fp16"):
+                plan.layers[name] = replace(plan.layers[name], exact=True, weights=None, bias=None)
+        if own:
+            self._update(plan)
+        for name in own:
+            layer, weights = self._network.layers[name], plan.layers[name].weights
+            if weights is not None:
+                form = weight_format(plan, layer, self._request.recipe.options.block_size)
+                if form.block_size != weights.block_size or form.block_size or np.any(weights.scale < form.least_scale):
+                    round_layer(plan, layer, self._request.recipe.options.block_size)
+        return plan
+
+    def _plan_bodies(self, model: ir.Model) -> list[tuple[tuple[str, str], "Planner"]]:
+        places = {
+            attribute.as_graph(): (name_of(node), attribute.name)
+            for node in model.graph
+            for attribute in node.attributes.values()
+            if attribute.type == ir.AttributeType.GRAPH and node.name not in self._request.excluded
+        }
+        planners = []
+        for body in bodies(model, self._request.workspace, self._data.fit if self._data else (), _BODY_CALLS):
+            if body.graph in places:
+                calls = [calib.Batch(feed, ("",), None, 0) for feed in body.feeds]
+                spare = len(calls) // 8
+                data = Data(calls[spare:], calls[:spare] or None) if calls else None
+                planners.append((places[body.graph], Planner(body.model, data, self._request)))
+        return planners
+
+    def _first_choice(self, layer: Layer) -> LayerPlan:
+        if layer.name in self._request.excluded:
+            return LayerPlan("fp32", "excluded", exact=True)
+        if not np.isfinite(layer.float_weight()).all():
+            return LayerPlan("fp32", "its weights hold NaN or infinity", exact=True)
+        wanted = self._request.recipe.options.precision
+        obstacle = self.obstacle(layer, wanted)
+        return LayerPlan("fp32", obstacle) if obstacle else LayerPlan(wanted, exact=wanted == "fp16")
+
+    def obstacle(self, layer: Layer, precision: LayerPrecision) -> str | None:
+        """Why the layer cannot compute in this precision, if it cannot."""
+        device = self._request.device
+        if not device.runs(layer.kind, precision):
+            return f"{device.name} has no {precision} {layer.kind}"
+        if precision in STATIC and self._data is None:
+            return "no calibration sample reached it"
+        if precision in ("w8", "w4") and not layer.is_regular:
+            return "its weight is a stack of matrices"
+        return None
+
+    def _place(self, layers: Mapping[str, LayerPlan], also_float: Collection[str] = ()) -> Placement:
+        precisions = {name: decided.precision for name, decided in layers.items() if name not in also_float}
+        return place(self._network, precisions, self._in_float)
+
+    def _update(self, plan: Plan) -> None:
+        """Bring placement and grids in line with the layers' precisions."""
+        plan.placement = self._place(plan.layers)
+        if self._statistics is not None:
+            self._grids.assign(plan)
+
+    def _rounded_tensors(self, plan: Plan) -> list[str]:
+        dynamic = (name for name, decided in plan.layers.items() if decided.precision == "dynamic")
+        inputs = [name_of(self._network.layers[name].data) for name in dynamic]
+        return [*(name for name, _ in plan.placement.quantized), *inputs]
+
+    def _avoid_unbounded(self, plan: Plan, statistics: Statistics) -> None:
+        """Whatever touches a tensor with infinite or mask-like values stays in float."""
+        network, rounded = self._network, self._rounded_tensors(plan)
+        if rounded:
+            statistics.need([*rounded, *(name_of(layer.data) for layer in network.layers.values())])
+        while unbounded := {name for name, _ in plan.placement.quantized if statistics.is_unbounded(name)}:
+            for node in network.graph:
+                near = [*quantized_inputs(network, node), *node.outputs]
+                near += [n.outputs[0] for n in node.successors() if n.name in plan.placement.absorbed]
+                if any(value.name in unbounded for value in near):
+                    self._in_float.add(name_of(node))
+                    if node.name in plan.placement.integer and node.name in plan.layers:
+                        plan.layers[name_of(node)] = LayerPlan("fp32", "its activations reach infinity")
+            plan.placement = self._place(plan.layers)
+
+    def _equalize(self, plan: Plan, statistics: Statistics) -> None:
+        recipe, rounded = self._request.recipe, set(self._rounded_tensors(plan))
+        if not rounded or not (recipe.allowed.equalization or recipe.allowed.smoothing or recipe.rescaling):
+            return
+        frozen = {*self._request.excluded, *(name for name, decided in plan.layers.items() if decided.exact)}
+        done = equalize(self._network, plan.placement, rounded, statistics, recipe, frozen)
+        plan.rescaling = done.choices
+        self._in_float |= done.new_nodes
+        for name, table in plan.tables.items():
+            plan.tables[name] = replace(table, column_scale=done.input_gains.get(table.tied_to or ""))
+
+    def _obey_recipe(self, plan: Plan) -> None:
+        for name, layer in self._network.layers.items():
+            choice, decided = self._request.recipe.choice(name), plan.layers[name]
+            if choice.precision not in (None, decided.precision) and name not in self._request.excluded:
+                assert choice.precision is not None
+                obstacle = self.obstacle(layer, choice.precision)
+                is_exact = choice.precision == "fp16" or (choice.precision == "fp32" and choice.reason is None)
+                reason = choice.reason or "set by the recipe"
+                plan.layers[name] = (
+                    LayerPlan("fp32", obstacle) if obstacle else LayerPlan(choice.precision, reason, is_exact)
+                )
+
+    def _keep_sensitive_in_float(self, plan: Plan) -> None:
+        recipe = self._request.recipe
+        movable = [n for n in plan.layers if n in plan.placement.integer and not recipe.choice(n).precision]
+        if self._data is None or not recipe.allowed.float_layers or not movable:
+            return
+        fallback = choose_float_layers(
+            plan,
+            self._data.select or self._data.fit,
+            movable,
+            lambda names: self._place(plan.layers, names),
+            self._request.costs,
+            recipe.options,
+        )
+        if fallback is not None:
+            plan.layers |= {name: LayerPlan("fp32", reason) for name, reason in fallback.reasons.items()}
+            plan.notes.append(fallback.note)
+            self._update(plan)
+
+    def _keep_small_weights(self, plan: Plan) -> None:
+        sizes = {name: np.prod(layer.shape) for name, layer in self._network.layers.items()}
+        for name, decided in plan.layers.items():
+            if decided.precision == "fp32" and sizes[name] < _NEGLIGIBLE_WEIGHTS * sum(sizes.values()):
+                plan.layers[name] = replace(decided, exact=True)

@@ -1,0 +1,135 @@
+"""Rounds a weight matrix W [groups, outputs, depth] to integers.
+
+With H = U^T U the covariance of the layer's inputs, the output error of Q is |U (W - Q)^T|^2. Going
+from the last column to the first, each is rounded after adding the errors already made:
+
+    q_k = round(w_k + sum_{j > k} U_kj / U_kk * (w_j - q_j))
+
+This is GPTQ, in a form that takes one Cholesky factorisation and no inverse.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quant.planning.plan import Weights, spread
+
+_PAIR_LIMIT = 128
+_PANEL = 48
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """The integers that a layer's weights may take."""
+
+    per_channel: bool = True
+    pair_limit: bool = False
+    """Columns 2j and 2j+1 must sum to at most 128 in size."""
+    power_of_two: bool = False
+    block_size: int | None = None
+    bits: int = 8
+    least_scale: np.ndarray | float = 0.0
+    """Broadcasts over [groups, outputs, 1]; keeps the bias inside 32 bits."""
+    greatest_scale: float = np.inf
+
+
+def nearest(matrix: np.ndarray, form: WeightFormat, column_energy: np.ndarray | None = None) -> Weights:
+    """Choose the scales and round each weight alone. `column_energy` [groups, depth] guides 4-bit scales."""
+    scale, zero_point = _four_bit_scales(matrix, form, column_energy) if form.bits == 4 else (_scales(matrix, form), None)
+    weights = Weights(np.empty(0, np.int8), scale, form.block_size, zero_point)
+    scaled = matrix / spread(scale, form.block_size, matrix.shape[-1])
+    values = np.clip(np.rint(scaled, out=scaled), *_limits(weights, matrix.shape[-1]), out=scaled).astype(np.int8)
+    if form.pair_limit:
+        second = values[..., 1::2]
+        first = values[..., : 2 * second.shape[-1] : 2].astype(np.int16)
+        second[...] = np.clip(second, -_PAIR_LIMIT - first, _PAIR_LIMIT - first)
+    return replace(weights, values=values)
+
+
+def with_feedback(matrix: np.ndarray, start: Weights, form: WeightFormat, factor: np.ndarray, order: np.ndarray) -> Weights:
+    """Round again with the scales of `start`. `factor` [groups, depth, depth] is U for the columns in `order`."""
+    groups, _, depth = matrix.shape
+    pending = np.ascontiguousarray(matrix.transpose(0, 2, 1)[:, order])  # [groups, depth, outputs]; then errors
+    values = np.empty(pending.shape, np.int8)
+    scales = np.ascontiguousarray(start.scale.transpose(2, 0, 1))  # [blocks, groups, outputs]
+    zero_points = None if start.zero_point is None else start.zero_point.transpose(2, 0, 1).astype(np.float32)
+    pivots = np.diagonal(factor, axis1=1, axis2=2)[..., None]
+    position = np.argsort(order)
+    partners = [int(position[column ^ 1]) if column ^ 1 < depth else -1 for column in order]
+    for end in range(depth, 0, -_PANEL):
+        begin = max(0, end - _PANEL)
+        ratios = factor[:, begin:end, begin:] / pivots[:, begin:end]
+        targets = pending[:, begin:end] + ratios[..., end - begin :] @ pending[:, end:]
+        for k in range(end - 1, begin - 1, -1):
+            block = order[k] // form.block_size if form.block_size else 0
+            wanted = (ratios[:, None, k - begin, k + 1 - begin : end - begin] @ pending[:, k + 1 : end])[:, 0]
+            wanted += targets[:, k - begin]
+            wanted /= scales[block]
+            low, high = (-127, 127) if zero_points is None else (-zero_points[block], 15 - zero_points[block])
+            if form.pair_limit and partners[k] > k:
+                partner = values[:, partners[k]].astype(np.float32)
+                np.minimum(wanted, _PAIR_LIMIT - partner, out=wanted)
+                np.maximum(wanted, -_PAIR_LIMIT - partner, out=wanted)
+            np.maximum(np.minimum(np.rint(wanted, out=wanted), high, out=wanted), low, out=wanted)
+            values[:, k] = wanted
+            wanted *= scales[block]
+            pending[:, k] -= wanted
+    return replace(start, values=values[:, position].transpose(0, 2, 1))
+
+
+def _limits(weights: Weights, depth: int) -> tuple[np.ndarray | int, np.ndarray | int]:
+    if weights.zero_point is None:
+        return -127, 127
+    zero_point = spread(weights.zero_point.astype(np.int8), weights.block_size, depth)
+    return -zero_point, 15 - zero_point
+
+
+def _blocks(array: np.ndarray, size: int | None) -> np.ndarray:
+    """[..., depth] as [..., blocks, size], the last block filled with zeros."""
+    if size is None:
+        return array[..., None, :]
+    padded = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % size)])
+    return padded.reshape(*array.shape[:-1], -1, size)
+
+
+def _peak(array: np.ndarray) -> np.ndarray:
+    return np.maximum(array.max(-1, initial=0), -array.min(-1, initial=0))
+
+
+def _scales(matrix: np.ndarray, form: WeightFormat) -> np.ndarray:
+    scale = _peak(_blocks(matrix, form.block_size)) / 127
+    if form.pair_limit:
+        second = matrix[..., 1::2]
+        pairs = second + matrix[..., : 2 * second.shape[-1] : 2]
+        scale = np.maximum(scale, _peak(pairs)[..., None] / _PAIR_LIMIT)
+    # An empty channel still needs a scale; a typical one keeps its requantization in the usual range.
+    typical = scale.max() / 256 if scale.any() else 1 / 127
+    scale = np.maximum(np.where(scale > 1e-20, scale, typical), form.least_scale)
+    if not form.per_channel:
+        scale = scale.max(keepdims=True)
+    if form.power_of_two:
+        scale = np.exp2(np.ceil(np.log2(scale)))
+        errors = [np.square(np.clip(np.rint(matrix / s), -127, 127) * s - matrix).sum() for s in (scale, scale / 2)]
+        if errors[1] < errors[0] / 2 and np.all(scale / 2 >= form.least_scale):
+            scale = scale / 2
+    return np.minimum(scale, form.greatest_scale).astype(np.float32)
+
+
+def _four_bit_scales(
+    matrix: np.ndarray, form: WeightFormat, column_energy: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each block, the shrinking of its range that has the least weighted error."""
+    blocks = _blocks(matrix, form.block_size)
+    energy = 1 if column_energy is None else _blocks(column_energy[:, None], form.block_size)
+    low, high = blocks.min(-1, initial=0), blocks.max(-1, initial=0)
+    least = np.full(low.shape, np.inf, np.float32)
+    best_scale, best_zero = np.ones_like(low), np.zeros(low.shape, np.uint8)
+    for shrink in (1.0, 0.95, 0.9, 0.85):
+        scale = np.maximum((high - low) * (shrink / 15), 1e-20)
+        zero = np.clip(np.rint(7.5 - (high + low) / (2 * scale)), 0, 15)
+        scaled = blocks / scale[..., None]
+        scaled -= np.clip(np.rint(scaled), -zero[..., None], 15 - zero[..., None])
+        error = (np.square(scaled, out=scaled) * energy).sum(-1) * np.square(scale)
+        better = error < least
+        least[better], best_scale[better], best_zero[better] = error[better], scale[better], zero[better]
+    return best_scale, best_zero

@@ -1,0 +1,84 @@
+"""The float statistics of a network's tensors, gathered when first asked for and kept through rescaling."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+import calib
+from quant.ops.layers import is_constant, name_of
+from quant.ops.table import data_inputs, op_of
+from quant.planning.network import Network
+from quant.progress import track
+
+Batches = calib.Dataset | Sequence[calib.Batch]
+
+# Beyond this a tensor holds a mask's "minus infinity" rather than data.
+_LARGEST_ACTIVATION = 1e15
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a graph is planned on."""
+
+    fit: Batches
+    select: Batches | None
+    """Held-out samples, or None when there are too few to spare any."""
+    cache: calib.StatsCache | None = None
+    scheduler: str | None = None
+
+
+class Statistics:
+    def __init__(self, network: Network, data: Data, *, with_held_out: bool) -> None:
+        self._network, self._data = network, data
+        self._select = data.select if with_held_out else None
+        self._cache = data.cache
+        self.fit: dict[str, calib.TensorStats] = {}
+        self.held_out: dict[str, calib.TensorStats] = {}
+
+    def need(self, names: Iterable[str]) -> None:
+        wanted = [name for name in names if name in self._network.shapes]
+        if self._cache is not None:  # so that the cache serves any device
+            nodes = (node for node in self._network.graph if op_of(node).role != "float")
+            values = (value for node in nodes for value in (*data_inputs(node), *node.outputs))
+            wanted += [name_of(v) for v in values if v.dtype == ir.DataType.FLOAT and not is_constant(v)]
+        constants = self._network.graph.initializers
+        axes = {n: self._network.axes.get(n) for n in wanted if n not in self.fit and n not in constants}
+        if not axes:
+            return
+        workspace = self._network.workspace
+        path = workspace.write(self._network.model, list(axes))
+        for batches, found in ((self._data.fit, self.fit), (self._select, self.held_out)):
+            if batches is not None:
+                found |= calib.gather(
+                    path,
+                    axes,
+                    batches,
+                    threads=workspace.threads,
+                    provider=workspace.provider,
+                    cache=self._cache,
+                    scheduler=self._data.scheduler,
+                    progress=track,
+                )
+
+    def rescale(self, source: str, target: str, gain: np.ndarray, offset: np.ndarray) -> None:
+        """Tensor `target` now holds gain * source + offset."""
+        self._cache = None  # names no longer mean what they do in the user's model
+        for found in (self.fit, self.held_out):
+            if source in found:
+                found[target] = found[source].mapped(gain, offset)
+
+    def has_channels(self, values: Iterable[ir.Value]) -> bool:
+        """False where a channel axis changed its size from one sample to the next."""
+        found = ((value, stats.get(name_of(value))) for value in values for stats in (self.fit, self.held_out))
+        return all(stats is None or len(stats.mean) == self._network.channels(value) for value, stats in found)
+
+    def bounds(self, name: str) -> tuple[float, float]:
+        return float(self.fit[name].minimum.min()), float(self.fit[name].maximum.max())
+
+    def is_unbounded(self, name: str) -> bool:
+        """Whether the tensor holds values that no scale can cover."""
+        if name not in self.fit:
+            return False
+        return self.fit[name].has_infinity or not max(map(abs, self.bounds(name))) < _LARGEST_ACTIVATION

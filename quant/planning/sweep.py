@@ -1,0 +1,176 @@
+"""Sets every layer's integer weights, in one sweep that carries a float and a quantized stream of samples.
+
+Each layer is fitted on what the already quantized layers before it really give it.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.export.pairs import insert_pairs
+from quant.ops.layers import Layer, input_of, is_constant, name_of, sole_consumer
+from quant.options import BLOCKED, STATIC
+from quant.planning.fitting import Evidence, Rows, fit_layer
+from quant.planning.network import Network
+from quant.planning.plan import Plan
+from quant.planning.rounding import WeightFormat, nearest
+from quant.planning.statistics import Data
+from quant.planning.streams import Stream
+from quant.progress import track
+from quant.recipe import Recipe
+
+# Samples are carried while they cost less than this many multiply-adds, within these counts.
+_SWEEP_MACS = float(os.environ.get("X_MACS", 6e11))
+_FEWEST_SAMPLES, _MOST_SAMPLES = 32, 128
+
+# A layer is fitted on about this many patches for each of its columns, within a memory budget.
+_ROWS_PER_COLUMN = int(os.environ.get("X_ROWS", 8))
+_FEWEST_ROWS, _MOST_ELEMENTS = 8192, 16 << 20
+
+# Past this many columns the covariance matrix alone would take over a gigabyte.
+_DEEPEST = 16384
+
+
+def weight_format(plan: Plan, layer: Layer, block_size: int) -> WeightFormat:
+    scheme, precision = plan.network.device.scheme, plan.layers[layer.name].precision
+    if precision in BLOCKED:
+        return WeightFormat(block_size=block_size, bits=4 if precision == "w4" else 8)
+    is_integer = precision in (*STATIC, "dynamic")
+    form = WeightFormat(
+        per_channel=layer.kind in scheme.per_channel and (layer.kind != "MatMul" or layer.is_regular),
+        pair_limit=scheme.pair_limit and is_integer and not layer.is_depthwise,
+        power_of_two=scheme.power_of_two,
+    )
+    if precision not in STATIC:
+        # Weights that are widened to float when the model loads are bound by no kernel's rules.
+        return WeightFormat() if not is_integer and plan.network.casts_weights else form
+    input_scale = plan.grids[name_of(layer.data), precision].scale
+    if layer.kind != "MatMul" and scheme.bias == "int32" and (bias := layer.float_bias()) is not None:
+        per_output = np.abs(bias).reshape(-1, layer.shape[layer.weight_axis]).max(0)
+        form = replace(form, least_scale=per_output.reshape(layer.groups, -1, 1) / input_scale / 2**30)
+    clamp = sole_consumer(layer.output)
+    result = clamp.outputs[0] if clamp and clamp.name in plan.placement.absorbed else layer.output
+    if scheme.max_shift is not None and result.name in plan.placement.produced:
+        greatest = plan.grids[name_of(result), precision].scale / input_scale
+        least = np.maximum(form.least_scale, greatest / 2**scheme.max_shift)
+        form = replace(form, least_scale=least, greatest_scale=greatest)
+    return form
+
+
+def round_layer(plan: Plan, layer: Layer, block_size: int) -> None:
+    """Nearest rounding, which needs no data."""
+    weights = nearest(layer.to_matrix(layer.float_weight()), weight_format(plan, layer, block_size))
+    plan.layers[layer.name] = replace(plan.layers[layer.name], weights=weights, bias=None)
+
+
+def set_weights(plan: Plan, data: Data | None, recipe: Recipe) -> None:
+    network = plan.network
+    layers = [layer for layer in network.layers.values() if not plan.layers[layer.name].exact]
+    is_asked = any(c.refit or c.bias_correction or c.rounding == "feedback" for c in recipe.layers.values())
+    if data is None or not layers or not (recipe.allowed.fit_weights or is_asked):
+        for layer in track(layers, "Rounding weights"):
+            round_layer(plan, layer, recipe.options.block_size)
+        return
+    with closing(_Sweep(plan, data, recipe)) as sweep:
+        for layer in track(layers, "Fitting weights"):
+            sweep.fit(layer)
+
+
+class _Sweep:
+    def __init__(self, plan: Plan, data: Data, recipe: Recipe) -> None:
+        self.plan, self.recipe = plan, recipe
+        network = plan.network
+        most = int(np.clip(_SWEEP_MACS // network.total_macs, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        self.fit_count = 0
+
+        def feeds() -> Iterator[dict[str, np.ndarray]]:
+            for self.fit_count, batch in enumerate(itertools.islice(data.fit, most), 1):
+                yield batch.feed
+            yield from (batch.feed for batch in itertools.islice(data.select or (), most // 6))
+
+        self.twin = Network(network.model.clone(), network.shapes, network.device, network.workspace)
+        for layer in self.twin.layers.values():
+            if layer.kind != "MatMul" and layer.bias is None:
+                self.twin.set_bias(layer, np.zeros(network.channels(network.layers[layer.name].output), np.float32))
+        insert_pairs(self.twin, plan)
+        self.float = Stream(network.model, feeds(), network.workspace)
+        self.quantized = Stream(self.twin.model, feeds(), network.workspace)
+        self.last: tuple[object, Evidence] | None = None
+
+    def close(self) -> None:
+        self.float.close()
+        self.quantized.close()
+
+    def fit(self, layer: Layer) -> None:
+        plan, block_size = self.plan, self.recipe.options.block_size
+        depth = np.prod(layer.shape) // layer.shape[layer.weight_axis]
+        evidence = self._evidence(layer, int(depth)) if layer.is_regular and depth <= _DEEPEST else None
+        if evidence is None:
+            round_layer(plan, layer, block_size)
+        else:
+            given = self.recipe.choice(layer.name)
+            if layer.shares_weight:  # all its users must arrive at the same integers, to store them once
+                given = replace(given, rounding="nearest", refit=0.0)
+            elif any(table.tied_to == layer.name for table in plan.tables.values()):
+                given = replace(given, refit=0.0)
+            matrix, form = layer.to_matrix(layer.float_weight()), weight_format(plan, layer, block_size)
+            weights, shift, choice = fit_layer(matrix, form, evidence, self.recipe.allowed, given)
+            bias = layer.float_bias()
+            corrected = shift if shift is None or bias is None else bias + shift
+            plan.layers[layer.name] = replace(plan.layers[layer.name], weights=weights, bias=corrected, fitted_as=choice)
+        twin, fitted = self.twin.layers[layer.name], plan.layers[layer.name]
+        assert fitted.weights is not None
+        self.twin.set_constant(twin.node, 1, layer.from_matrix(fitted.weights.real()), "fitted")
+        if fitted.bias is not None:
+            self.twin.set_bias(twin, fitted.bias)
+
+    def _evidence(self, layer: Layer, depth: int) -> Evidence | None:
+        precision = self.plan.layers[layer.name].precision
+        has_bias = is_constant(layer.bias) or (layer.bias is None and layer.kind != "MatMul")
+        key = (layer.name if layer.is_convolution else layer.data, precision, has_bias)
+        if self.last is not None and self.last[0] == key:
+            return self.last[1]
+        self.last = None
+        source, grid = self.twin.layers[layer.name].data, None
+        if precision in STATIC:  # patches are gathered from the stored integers, a quarter of the bytes
+            source, grid = input_of(_producer(source), 0), self.plan.grids[name_of(layer.data), precision]
+        rows = min(max(_ROWS_PER_COLUMN * depth, _FEWEST_ROWS), _MOST_ELEMENTS // (depth * layer.groups))
+        per_sample = -(-max(rows, 256) // self.fit_count)
+        exact = self._patches(layer, self.float.advance(layer.data), per_sample, 0)
+        noisy = self._patches(layer, self.quantized.advance(source), per_sample, grid.zero_point if grid else 0)
+        parts = []
+        for drift, stored in zip(exact, noisy, strict=True):
+            if drift.shape != stored.shape or not np.isfinite(drift.sum()):
+                return None  # shapes that depend on the values, or an overflow
+            quantized = grid.dequantize(stored) if grid else stored
+            parts.append(Rows(quantized, np.subtract(drift, quantized, out=drift)))
+        fit, held_out = parts
+        if fit.drift.shape[1] < 2:
+            return None
+        self.last = key, Evidence(fit, held_out if held_out.drift.size else None, centred=has_bias)
+        return self.last[1]
+
+    def _patches(self, layer: Layer, inputs: Iterator[np.ndarray], per_sample: int, zero: int) -> list[np.ndarray]:
+        """The same random patches from either stream: those to fit on, and the held-out ones."""
+        rows, counts = np.empty(0), []
+        random = np.random.default_rng(self.recipe.options.seed)
+        for data in inputs:
+            positions = layer.positions(data.shape)
+            picks = np.sort(random.choice(positions, min(positions, per_sample), replace=False, shuffle=False))
+            patches = layer.patches(data, picks, zero)
+            if not counts:
+                rows = np.empty((layer.groups, per_sample * self.float.length, patches.shape[2]), patches.dtype)
+            rows[:, sum(counts) : sum(counts) + len(picks)] = patches
+            counts.append(len(picks))
+        return np.split(rows[:, : sum(counts)], [sum(counts[: self.fit_count])], axis=1)
+
+
+def _producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node

@@ -1,0 +1,58 @@
+"""Finds embedding tables and decides how they are stored."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.values import constant
+from quant.planning.network import Network
+from quant.planning.plan import TablePlan
+from quant.planning.rounding import WeightFormat, nearest
+
+# Below this many values, the nodes that widen a table's rows weigh about as much as they save.
+_SMALLEST_TABLE = 2048
+
+
+def plan_tables(network: Network, excluded: Collection[str]) -> dict[str, TablePlan]:
+    """Call before rescaling, while a tied layer's weights still equal its table."""
+    scheme, tables = network.device.scheme, {}
+    form = WeightFormat(per_channel="Gather" in scheme.per_channel, power_of_two=scheme.power_of_two)
+    for name, value in network.graph.initializers.items():
+        if not _is_table(network, value, excluded):
+            continue
+        table = constant(value)
+        assert table is not None
+        if not np.isfinite(table).all():
+            continue
+        tied = (
+            layer.name
+            for layer in network.layers.values()
+            if not layer.is_convolution
+            and layer.name not in excluded
+            and sorted(layer.shape) == sorted(table.shape)
+            and (form.per_channel or layer.kind not in scheme.per_channel)
+            and np.array_equal(layer.to_matrix(layer.float_weight())[0], table)
+        )
+        tied_to = next(tied, None)
+        tables[name] = TablePlan(tied_to=tied_to) if tied_to else TablePlan(nearest(table[None], form))
+    return tables
+
+
+def _is_table(network: Network, value: ir.Value, excluded: Collection[str]) -> bool:
+    tensor = value.const_value
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2:
+        return False
+    readers = [node for node in value.consumers() if node.name not in network.layers]
+    return (
+        tensor.size >= _SMALLEST_TABLE
+        and bool(readers)
+        and not value.is_graph_output()
+        and all(
+            node.op_type == "Gather"
+            and node.graph is network.graph
+            and node.attributes.get_int("axis", 0) in (0, -2)
+            and node.name not in excluded
+            for node in readers
+        )
+    )

@@ -1,0 +1,95 @@
+"""Recipes: a run's options and decisions as TOML that a person can edit."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+
+from quant.errors import InputError
+from quant.options import FAST, LayerPrecision, Options, Techniques
+from quant.shipped import CONFIGS
+from quant.toml_files import FORMAT_VERSION, build, read_toml, suggestion
+
+Rounding = Literal["nearest", "feedback"]
+
+_PRESETS = CONFIGS / "recipes"
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """What is fixed about one weighted layer. A field that is left out is decided by the run."""
+
+    precision: LayerPrecision | None = None
+    reason: str | None = None
+    raised_to: LayerPrecision | None = None
+    """Where the search for a limit moved the layer, after all weights were fitted."""
+    rounding: Rounding | None = None
+    refit: float | None = None
+    """How much of the least-squares correction to the weights is applied, from 0 to 1."""
+    bias_correction: bool | None = None
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Channel gains for a region: range**-activations * consumer_weight**consumers * ...
+
+    ... * producer_weight**-producers, after centring each channel if `centre` is set.
+    """
+
+    activations: float = 0.0
+    consumers: float = 0.0
+    producers: float = 0.0
+    centre: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: Options = field(default_factory=Options)
+    techniques: Techniques = field(default_factory=Techniques)
+    layers: Mapping[str, LayerChoice] = field(default_factory=dict)
+    rescaling: Mapping[str, Rescaling] = field(default_factory=dict)
+    """By the name of the region's first tensor."""
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """By tensor name, as (lowest, highest) after any rescaling."""
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in self.ranges.items():
+            if low > high:
+                raise ValueError(f"the range of {name!r} must be [lowest, highest]")
+
+    @property
+    def allowed(self) -> Techniques:
+        return FAST if self.options.fast else self.techniques
+
+    def choice(self, layer: str) -> LayerChoice:
+        return self.layers.get(layer, LayerChoice())
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps({"format_version": FORMAT_VERSION, **_present(dataclasses.asdict(self))})
+
+
+def _present(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has no null: an unset field is left out."""
+    return {
+        key: _present(value) if isinstance(value, Mapping) else value
+        for key, value in table.items()
+        if value is not None and value != {}
+    }
+
+
+def recipe_path(name_or_path: str | Path) -> Path:
+    """A user's file, or else the shipped preset of that name."""
+    if Path(name_or_path).is_file():
+        return Path(name_or_path)
+    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.toml"))}
+    name = str(name_or_path)
+    if name.lower() not in presets:
+        raise InputError(f"{name}: no such recipe file or preset{suggestion(name, presets)}")
+    return presets[name.lower()]
+
+
+def load_recipe(path: Path) -> Recipe:
+    return build(Recipe, read_toml(path), path)

@@ -26,12 +26,12 @@ from kernels_int8.definitions.rounding import (
     every_value,
     limits,
 )
-from kernels_int8.definitions.windows import Shape, Window
+from kernels_int8.definitions.windows import ONE_TAP, Shape, Window
 from kernels_int8.native.selection import backend, open_engine
 
 __all__ = ["Counts", "Epilogue", "Kernels", "Quantization", "Weights", "backend", "dynamic_quantization"]
 
-_ONE_TAP = Window((1,), (1,), (1,))
+_LARGEST_PRODUCT = 255 * 255
 
 
 @dataclass
@@ -81,18 +81,19 @@ class Kernels:
         """`weights` is [depth, outputs]; a transposed view costs nothing."""
         if weights.ndim != 2 or not weights.size:
             raise ValueError(f"expected a matrix of weights, not shape {list(weights.shape)}")
-        return self._pack(weights.T[None], zero_point, _ONE_TAP, len(weights), may_saturate=True)
+        return self._pack(weights.T[None], zero_point, ONE_TAP, len(weights), may_saturate=True)
 
     def _pack(
         self, values: np.ndarray, zero_point: ArrayLike, window: Window, channels: int, *, may_saturate: bool
     ) -> Weights:
-        zero_points = _vector(zero_point, np.int32)
-        saturate = may_saturate and self.arithmetic.accumulate == "saturate-pairs" and values.dtype == np.int8
-        filters = Filters(values, zero_points, window, channels, saturate)
-        _check_length("weight zero points", zero_points, filters.outputs)
-        check_zero_point(zero_points.min(), values.dtype)
-        check_zero_point(zero_points.max(), values.dtype)
+        zero_points = _weight_zero_points(zero_point, values.dtype, values.shape[0] * values.shape[1])
+        filters = Filters(
+            values, zero_points, window, channels, may_saturate and self._saturates(values.dtype)
+        )
         return Weights(filters, self._engine.pack(filters))
+
+    def _saturates(self, weight_type: np.dtype) -> bool:
+        return self.arithmetic.accumulate == "saturate-pairs" and weight_type == np.int8
 
     def to_integers(
         self,
@@ -186,14 +187,29 @@ class Kernels:
         """[..., rows, depth] by [..., depth, columns], broadcast as NumPy does. For a `b` that varies."""
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
             raise ValueError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
+        if a.shape[:-2] != b.shape[:-2]:
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
+        shape, zero_points = (
+            (*a.shape[:-1], b.shape[-1]),
+            _weight_zero_points(b_zero_point, b.dtype, b.shape[-1]),
+        )
+        check_zero_point(a_zero_point, a.dtype)
+        _check_epilogue(epilogue, shape[-1])
         if not (a.size and b.size):
-            return epilogue(np.zeros((*a.shape[:-1], b.shape[-1]), np.int32))
-        y = np.empty((*a.shape[:-1], b.shape[-1]), epilogue.dtype)
-        for i in np.ndindex(batch):
-            y[i] = self.gemm(a[i], a_zero_point, self.pack_matrix(b[i], b_zero_point), epilogue, counts)
-        return y
+            return epilogue(np.zeros(shape, np.int32))
+        a, b = _bytes(a).reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
+        saturate = self._saturates(b.dtype)
+        if counts is None or not (saturate or _may_overflow(a.shape[-1] * _LARGEST_PRODUCT, epilogue)):
+            return self._engine.matmul(a, int(a_zero_point), b, zero_points, saturate, epilogue).reshape(
+                shape
+            )
+        matrices = (self.pack_matrix(right, zero_points) for right in b)
+        products = [
+            self.gemm(left, a_zero_point, right, epilogue, counts)
+            for left, right in zip(a, matrices, strict=True)
+        ]
+        return np.stack(products).reshape(shape)
 
     def requantize(self, accumulators: np.ndarray, epilogue: Epilogue) -> np.ndarray:
         """An epilogue alone, on int32 [..., channels]."""
@@ -213,16 +229,20 @@ class Kernels:
         self, a: Quantization, b: Quantization, output: Quantization, bounds: Bounds | None = None
     ) -> BinaryKernel:
         """A function that adds two tensors, broadcast as NumPy does."""
-        return self._binary(add_formula(self.arithmetic, a, b, output, bounds), a, b)
+        return self._binary(add_formula(self.arithmetic, a, b, output, bounds), a, b, output)
 
     def multiplier(
         self, a: Quantization, b: Quantization, output: Quantization, bounds: Bounds | None = None
     ) -> BinaryKernel:
         """A function that multiplies two tensors, broadcast as NumPy does."""
-        return self._binary(mul_formula(self.arithmetic, a, b, output, bounds), a, b)
+        return self._binary(mul_formula(self.arithmetic, a, b, output, bounds), a, b, output)
 
-    def _binary(self, formula: Formula, first: Quantization, second: Quantization) -> BinaryKernel:
-        kernel = self._engine.binary(formula, np.dtype(first.dtype), np.dtype(second.dtype))
+    def _binary(
+        self, formula: Formula, first: Quantization, second: Quantization, output: Quantization
+    ) -> BinaryKernel:
+        kernel = self._engine.binary(
+            formula, np.dtype(first.dtype), np.dtype(second.dtype), np.dtype(output.dtype)
+        )
 
         def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             if a.shape != b.shape:
@@ -286,25 +306,38 @@ class Kernels:
     def to_channels_last(self, x: np.ndarray) -> np.ndarray:
         """[batch, channels, *spatial] to a contiguous [batch, *spatial, channels], of any type."""
         batch, channels, *spatial = x.shape
-        planes = np.ascontiguousarray(x).reshape(batch, channels, math.prod(spatial))
+        planes = _tensor(x, x.dtype).reshape(batch, channels, math.prod(spatial))
         return self._engine.transpose(planes).reshape(batch, *spatial, channels)
 
     def to_channels_first(self, x: np.ndarray) -> np.ndarray:
         """[batch, *spatial, channels] to a contiguous [batch, channels, *spatial], of any type."""
         batch, *spatial, channels = x.shape
-        pixels = np.ascontiguousarray(x).reshape(batch, math.prod(spatial), channels)
+        pixels = _tensor(x, x.dtype).reshape(batch, math.prod(spatial), channels)
         return self._engine.transpose(pixels).reshape(batch, channels, *spatial)
+
+
+def _may_overflow(reach: np.ndarray | int, epilogue: Epilogue) -> bool:
+    """`reach` bounds the exact sums. Saturation can move a sum by as much again."""
+    bias = 0 if epilogue.bias is None else np.abs(epilogue.bias.astype(np.int64))
+    return bool(np.max(2 * reach + bias) >= 2**31)
 
 
 def _count_overflows(
     x: np.ndarray, zero_point: int, filters: Filters, pads: Shape, epilogue: Epilogue
 ) -> int:
-    bias = np.int64(0) if epilogue.bias is None else epilogue.bias.astype(np.int64)
-    # Saturation can move a sum by as much again as the exact products reach.
-    if (filters.reach * (1 + filters.pairs_saturate) + np.abs(bias)).max() < 2**31:
+    depth = filters.values.shape[2]
+    if not (_may_overflow(depth * _LARGEST_PRODUCT, epilogue) and _may_overflow(filters.reach, epilogue)):
         return 0
-    totals = accumulate(x, zero_point, filters, pads)[0] + bias
+    totals = accumulate(x, zero_point, filters, pads)[0] + (0 if epilogue.bias is None else epilogue.bias)
     return int(np.count_nonzero(totals != totals.astype(np.int32)))
+
+
+def _weight_zero_points(zero_point: ArrayLike, dtype: np.dtype, channels: int) -> np.ndarray:
+    zero_points = _vector(zero_point, np.int32)
+    _check_length("weight zero points", zero_points, channels)
+    for value in set(zero_points.tolist()):
+        check_zero_point(value, dtype)
+    return zero_points
 
 
 def _window(kernel: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None) -> Window:
@@ -319,7 +352,7 @@ def _pads(pads: Sequence[int] | None, window: Window) -> Shape:
 def _tensor(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if x.dtype != dtype:
         raise ValueError(f"expected {np.dtype(dtype)} values, not {x.dtype}")
-    return np.asarray(x, order="C")
+    return np.asarray(x, order="C") if x.flags.aligned else x.copy()
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:

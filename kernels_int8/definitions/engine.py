@@ -9,7 +9,7 @@ from kernels_int8.definitions.elementwise import Formula
 from kernels_int8.definitions.products import Filters, accumulate
 from kernels_int8.definitions.rescaling import Epilogue
 from kernels_int8.definitions.rounding import Quantization, Quantizer, every_value
-from kernels_int8.definitions.windows import Shape, Window, max_pool
+from kernels_int8.definitions.windows import ONE_TAP, Shape, Window, max_pool
 
 BinaryKernel = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -37,6 +37,23 @@ class Engine:
     ) -> int:
         return accumulate(x, zero_point, filters, pads)[1] if filters.risky_pairs else 0
 
+    def matmul(
+        self,
+        a: np.ndarray,
+        a_zero_point: int,
+        b: np.ndarray,
+        b_zero_point: np.ndarray,
+        pairs_saturate: bool,
+        epilogue: Epilogue,
+    ) -> np.ndarray:
+        """[batch, rows, depth] by [batch, depth, columns]. `b` may have any strides."""
+        matrices = (Filters(right.T[None], b_zero_point, ONE_TAP, len(right), pairs_saturate) for right in b)
+        sums = [
+            accumulate(left[None], a_zero_point, right, (0, 0))[0]
+            for left, right in zip(a, matrices, strict=True)
+        ]
+        return epilogue(np.concatenate(sums).astype(np.int32))
+
     def requantize(self, accumulators: np.ndarray, epilogue: Epilogue) -> np.ndarray:
         return epilogue(accumulators)
 
@@ -46,7 +63,7 @@ class Engine:
     def dequantize(self, x: np.ndarray, source: Quantization) -> np.ndarray:
         return np.asarray(source.dequantize(x))
 
-    def binary(self, formula: Formula, type_a: np.dtype, type_b: np.dtype) -> BinaryKernel:
+    def binary(self, formula: Formula, type_a: np.dtype, type_b: np.dtype, type_y: np.dtype) -> BinaryKernel:
         """A kernel for two tensors of one shape. It looks each pair up among the 65,536 there are."""
 
         @cache

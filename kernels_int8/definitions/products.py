@@ -30,11 +30,11 @@ class Filters:
     channels: int  # of the input, over all groups
     pairs_saturate: bool  # against uint8 activations
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.values.shape[0] * self.values.shape[1]
 
-    @property
+    @cached_property
     def is_depthwise(self) -> bool:
         return self.values.shape[0] == self.channels == self.outputs
 

@@ -8,6 +8,7 @@ A multiplier with a shift, and a shift alone, are one rounding of a coarser m.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,7 +54,7 @@ class Epilogue:
     target: Target | None = None
     float_bias: np.ndarray | None = None  # float32, for float output
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         if self.target is not None:
             return self.target.dtype

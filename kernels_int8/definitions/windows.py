@@ -1,6 +1,7 @@
 """Sliding windows over channels-last tensors, [batch, *spatial, channels], and the max pool."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -30,6 +31,7 @@ class Window:
     def spans(self) -> Shape:
         return tuple((size - 1) * step + 1 for size, step in zip(self.kernel, self.dilations, strict=True))
 
+    @lru_cache(maxsize=4096)  # noqa: B019  (a window is a few numbers, and layers repeat their shapes)
     def output_shape(self, spatial: Shape, pads: Shape) -> Shape:
         rank = len(self.kernel)
         if len(spatial) != rank:
@@ -61,6 +63,9 @@ class Window:
             x = np.pad(x, [(0, 0), *zip(pads[:rank], pads[rank:], strict=True), (0, 0)], constant_values=fill)
         spans = sliding_window_view(x, self.spans, axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
         return spans[tuple(slice(None, None, step) for step in (1, *self.strides, 1, *self.dilations))]
+
+
+ONE_TAP = Window((1,), (1,), (1,))  # makes a convolution a GEMM
 
 
 def max_pool(x: np.ndarray, window: Window, pads: Shape) -> np.ndarray:

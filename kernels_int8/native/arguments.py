@@ -1,0 +1,94 @@
+"""The definitions' records as flat lists of numbers and arrays, in the order that arguments.cpp reads."""
+
+from functools import lru_cache
+from typing import get_args
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kernels_int8.arithmetic import Ties
+from kernels_int8.definitions.elementwise import (
+    Q31_ADD_HEADROOM,
+    CentredMul,
+    FmaAdd,
+    Formula,
+    Q31Add,
+    ShiftAdd,
+    ThroughFloat,
+)
+from kernels_int8.definitions.rescaling import Epilogue, FixedPoint
+from kernels_int8.definitions.rounding import Quantization, Quantizer, Target
+from kernels_int8.definitions.windows import Shape, Window
+
+Arguments = tuple[int | float | np.ndarray, ...]
+
+_NOTHING = np.empty(0, np.int32)
+_TIES = get_args(Ties)
+_TO_INT32, _TO_FLOAT32, _TO_BYTES_BY_FLOAT, _TO_BYTES_BY_FIXED_POINT = range(4)
+_FMA_ADD, _SHIFT_ADD, _Q31_ADD, _CENTRED_MUL, _FLOAT_ADD, _FLOAT_MUL = range(6)
+
+
+def is_signed(dtype: DTypeLike) -> bool:
+    return np.dtype(dtype).kind == "i"
+
+
+def encoding(tensor: Quantization) -> Arguments:
+    return is_signed(tensor.dtype), int(tensor.zero_point)
+
+
+@lru_cache(maxsize=4096)
+def geometry(window: Window, shape: Shape, pads: Shape) -> Arguments:
+    rank = len(window.kernel)
+    axes = zip(
+        shape[1:-1], window.kernel, window.strides, window.dilations, pads[:rank], pads[rank:], strict=True
+    )
+    missing = (1, 1, 1, 1, 0, 0) * (3 - rank)
+    return shape[0], shape[-1], *missing, *(int(value) for axis in axes for value in axis)
+
+
+def target(to: Target) -> Arguments:
+    return to.dtype.kind == "i", to.zero_point, to.low, to.high, _TIES.index(to.ties), to.offset_first
+
+
+def quantizer(step: Quantizer) -> Arguments:
+    return float(step.factor), step.divide, *target(step.target)
+
+
+def fixed_point(fixed: FixedPoint) -> Arguments:
+    return fixed.multiplier, fixed.exponent, fixed.rounds_twice
+
+
+def epilogue(end: Epilogue) -> Arguments:
+    bias = _NOTHING if end.bias is None else end.bias
+    if end.multiplier is None:
+        return _TO_INT32, bias
+    if isinstance(end.multiplier, FixedPoint):
+        assert end.target is not None
+        return _TO_BYTES_BY_FIXED_POINT, bias, *fixed_point(end.multiplier), *target(end.target)
+    if end.target is not None:
+        return _TO_BYTES_BY_FLOAT, bias, end.multiplier, *target(end.target)
+    return _TO_FLOAT32, bias, end.multiplier, _NOTHING if end.float_bias is None else end.float_bias
+
+
+def binary(formula: Formula, type_a: np.dtype, type_b: np.dtype) -> Arguments:
+    if isinstance(formula, FmaAdd):
+        floats = float(formula.ratio_a), float(formula.ratio_b), float(formula.constant)
+        return _FMA_ADD, is_signed(type_a), 0, is_signed(type_b), 0, *floats, *target(formula.target)
+    inputs = *encoding(formula.a), *encoding(formula.b)
+    match formula:
+        case ShiftAdd():
+            multipliers = formula.multiplier_a, formula.multiplier_b
+            return _SHIFT_ADD, *inputs, *multipliers, formula.shift, *target(formula.target)
+        case Q31Add():
+            rescales = *fixed_point(formula.rescale_a), *fixed_point(formula.rescale_b)
+            return _Q31_ADD, *inputs, Q31_ADD_HEADROOM, *rescales, *epilogue(formula.epilogue)
+        case CentredMul():
+            return _CENTRED_MUL, *inputs, *epilogue(formula.epilogue)
+        case ThroughFloat():
+            scales = float(formula.a.scale), float(formula.b.scale)
+            return (
+                _FLOAT_MUL if formula.multiply else _FLOAT_ADD,
+                *inputs,
+                *scales,
+                *quantizer(formula.quantizer),
+            )

@@ -1,0 +1,186 @@
+"""Runs the kernels in `_kernels_int8`. That module keeps no state: arrays, packed weights too, live here."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import cast
+
+import numpy as np
+
+from kernels_int8.definitions.elementwise import Formula
+from kernels_int8.definitions.engine import BinaryKernel, Engine
+from kernels_int8.definitions.products import Filters
+from kernels_int8.definitions.rescaling import Epilogue
+from kernels_int8.definitions.rounding import Quantization, Quantizer
+from kernels_int8.definitions.windows import Shape, Window
+from kernels_int8.native import arguments
+
+_EXACT, _SATURATING, _EITHER, _COUNT = range(4)  # Accumulation in layer.h
+_QUAD = 4
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _Panels:
+    weights: arguments.Arguments
+    can_saturate: bool  # some pair of the packed int8 weights
+
+
+class NativeEngine(Engine):
+    def __init__(self, module: ModuleType, backend: str, threads: int) -> None:
+        self._module = module
+        self._host = (module.backends().index(backend), threads)
+
+    def pack(self, filters: Filters) -> _Panels:
+        if filters.is_depthwise:
+            return self._pack_depthwise(filters)
+        shape, signed = filters.values.shape, arguments.is_signed(filters.values.dtype)
+        panels = _aligned(self._module.packed_bytes(*self._host, *shape))
+        stored, outputs_last = _as_stored(filters.values)
+        risky = self._module.pack(
+            *self._host, *shape, stored, signed, outputs_last, filters.zero_point, panels
+        )
+        return _Panels((*shape, panels), bool(risky))
+
+    def _pack_depthwise(self, filters: Filters) -> _Panels:
+        """Lays the weights out as DepthwiseWeights in layer.h describes."""
+        lanes, panel_width = self._module.lanes(*self._host), self._module.panel_width(*self._host)
+        channels, taps = filters.channels, filters.window.kernel[-1]
+        centred = filters.centred().reshape(channels, -1, taps)
+        passes = [centred.clip(-128, 127)]
+        while (rest := centred - sum(passes)).any():
+            passes.append(rest.clip(-128, 127))
+        lines = np.concatenate(passes, axis=1)  # [channels, passes * kernel lines, taps]
+        quads = np.zeros((lines.shape[1], -(-taps // _QUAD), channels + -channels % lanes, _QUAD), np.int8)
+        for quad, first in enumerate(range(0, taps, _QUAD)):
+            newest_first = lines[..., first : first + _QUAD][..., ::-1]
+            quads[:, quad, :channels, : newest_first.shape[2]] = newest_first.swapaxes(0, 1)
+        parts = [quads[:, :, first : first + panel_width] for first in range(0, channels, panel_width)]
+        panels = np.concatenate(parts, axis=None, out=_aligned(quads.size))
+        return _Panels((len(passes), panels, centred.sum(axis=(1, 2), dtype=np.int32)), False)
+
+    def convolve(
+        self,
+        x: np.ndarray,
+        zero_point: int,
+        filters: Filters,
+        packed: object,
+        pads: Shape,
+        epilogue: Epilogue,
+    ) -> np.ndarray:
+        panels, window, shape, signed = cast(_Panels, packed), filters.window, x.shape, x.dtype.kind == "i"
+        y = np.empty((shape[0], *window.output_shape(shape[1:-1], pads), filters.outputs), epilogue.dtype)
+        layer = (
+            *arguments.geometry(window, shape, pads),
+            *arguments.epilogue(epilogue),
+            x,
+            signed,
+            zero_point,
+            y,
+        )
+        if filters.is_depthwise:
+            self._module.depthwise(*self._host, *panels.weights, *layer)
+        else:
+            saturates = filters.pairs_saturate and not signed
+            accumulation = _EITHER if not panels.can_saturate else _SATURATING if saturates else _EXACT
+            self._module.conv(*self._host, *panels.weights, accumulation, *layer)
+        return y
+
+    def count_saturated(
+        self, x: np.ndarray, zero_point: int, filters: Filters, packed: object, pads: Shape
+    ) -> int:
+        panels = cast(_Panels, packed)
+        if not panels.can_saturate:
+            return 0
+        layer = *arguments.geometry(filters.window, x.shape, pads), *arguments.epilogue(Epilogue())
+        return self._module.conv(
+            *self._host, *panels.weights, _COUNT, *layer, x, False, zero_point, _aligned(0)
+        )
+
+    def matmul(
+        self,
+        a: np.ndarray,
+        a_zero_point: int,
+        b: np.ndarray,
+        b_zero_point: np.ndarray,
+        pairs_saturate: bool,
+        epilogue: Epilogue,
+    ) -> np.ndarray:
+        y = np.empty((*a.shape[:-1], b.shape[-1]), epilogue.dtype)
+        stored, outputs_last = _as_stored(b.mT)
+        signed = arguments.is_signed(a.dtype)
+        right = (
+            stored,
+            arguments.is_signed(b.dtype),
+            outputs_last,
+            b_zero_point,
+            pairs_saturate and not signed,
+        )
+        left = a, signed, a_zero_point
+        self._module.matmul(
+            *self._host, *a.shape, b.shape[-1], *right, *arguments.epilogue(epilogue), *left, y
+        )
+        return y
+
+    def requantize(self, accumulators: np.ndarray, epilogue: Epilogue) -> np.ndarray:
+        y = np.empty(accumulators.shape, epilogue.dtype)
+        if y.size:
+            sizes = y.size // y.shape[-1], y.shape[-1]
+            self._module.requantize(*self._host, *sizes, *arguments.epilogue(epilogue), accumulators, y)
+        return y
+
+    def quantize(self, x: np.ndarray, quantizer: Quantizer) -> np.ndarray:
+        y = np.empty(x.shape, quantizer.target.dtype)
+        self._module.quantize(*self._host, *arguments.quantizer(quantizer), x, y)
+        return y
+
+    def dequantize(self, x: np.ndarray, source: Quantization) -> np.ndarray:
+        y = np.empty(x.shape, np.float32)
+        self._module.dequantize(*self._host, *arguments.encoding(source), float(source.scale), x, y)
+        return y
+
+    def binary(self, formula: Formula, type_a: np.dtype, type_b: np.dtype, type_y: np.dtype) -> BinaryKernel:
+        leading = *self._host, *arguments.binary(formula, type_a, type_b)
+
+        def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            y = np.empty(a.shape, type_y)
+            self._module.binary(*leading, a, b, y)
+            return y
+
+        return run
+
+    def lookup(self, x: np.ndarray, table: np.ndarray) -> np.ndarray:
+        y = np.empty(x.shape, table.dtype)
+        self._module.lookup(*self._host, table, x, y)
+        return y
+
+    def max_pool(self, x: np.ndarray, window: Window, pads: Shape) -> np.ndarray:
+        y = np.empty((len(x), *window.output_shape(x.shape[1:-1], pads), x.shape[-1]), x.dtype)
+        if y.size:
+            geometry = arguments.geometry(window, x.shape, pads)
+            self._module.max_pool(*self._host, *geometry, arguments.is_signed(x.dtype), x, y)
+        return y
+
+    def sum_rows(self, x: np.ndarray) -> np.ndarray:
+        y = np.empty((len(x), x.shape[2]), np.int32)
+        self._module.sum_rows(*self._host, *x.shape, arguments.is_signed(x.dtype), x, y)
+        return y
+
+    def transpose(self, x: np.ndarray) -> np.ndarray:
+        if x.itemsize not in (1, 4) or 1 in x.shape[1:]:
+            return super().transpose(x)
+        y = np.empty(x.mT.shape, x.dtype)
+        self._module.transpose(*self._host, *x.shape, x.itemsize, x, y)
+        return y
+
+
+def _aligned(size: int) -> np.ndarray:
+    spare = np.empty(size + _CACHE_LINE, np.int8)
+    first = -spare.ctypes.data % _CACHE_LINE
+    return spare[first : first + size]
+
+
+def _as_stored(weights: np.ndarray) -> tuple[np.ndarray, bool]:
+    """[..., outputs, depth] as it lies in memory if it can be, and whether that puts the outputs last."""
+    if weights.mT.flags.c_contiguous:
+        return weights.mT, True
+    return np.ascontiguousarray(weights), False

@@ -1,0 +1,70 @@
+"""A few milliseconds of comparison with the definitions, run before a native path is first used.
+
+It guards against a processor or a compiler that the tests never met.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernels_int8.arithmetic import Arithmetic
+from kernels_int8.definitions.elementwise import add_formula, mul_formula
+from kernels_int8.definitions.engine import Engine
+from kernels_int8.definitions.products import Filters
+from kernels_int8.definitions.rescaling import Epilogue, device_multiplier
+from kernels_int8.definitions.rounding import Quantization, Quantizer, Target
+from kernels_int8.definitions.windows import Window
+
+_ARITHMETICS = (
+    Arithmetic(accumulate="saturate-pairs"),
+    Arithmetic(requantize="q31-two-roundings", add="q31", mul="requantize", ties="away"),
+    Arithmetic(requantize="q31-one-rounding", add="neon", mul="float", offset="before-rounding", ties="up"),
+)
+_CHANNELS = 70  # a full panel on every instruction set, and a part of one
+
+
+def matches_definitions(engine: Engine) -> bool:
+    results = zip(_results(engine), _results(Engine()), strict=True)
+    return all(np.array_equal(native, defined) for native, defined in results) and _binaries_match(engine)
+
+
+def _scattered(*shape: int) -> np.ndarray:
+    """Bytes without a pattern that a wrong kernel could share."""
+    counter = np.arange(np.prod(shape), dtype=np.uint32)
+    return ((counter * counter * np.uint32(2654435761)) >> 24).astype(np.uint8).reshape(shape)
+
+
+def _results(engine: Engine) -> Iterator[np.ndarray | int]:
+    x, tensor = _scattered(1, 3, 3, _CHANNELS), Quantization(0.5, 101, np.uint8)
+    window, pads = Window((1, 2), (1, 1), (1, 1)), (0, 1, 0, 0)
+    for arithmetic in _ARITHMETICS:
+        multiplier = device_multiplier(arithmetic, np.array([2.0**-10]), tensor.scale)
+        epilogue = Epilogue(None, multiplier, Target.of(tensor, arithmetic))
+        for shape in (1, _CHANNELS, 4), (_CHANNELS, 1, 2):
+            dense = shape[0] == 1
+            source = np.ascontiguousarray(x[..., :2]) if dense else x
+            saturate = dense and arithmetic.accumulate == "saturate-pairs"
+            weights = _scattered(*shape).view(np.int8)
+            filters = Filters(weights, np.array([3], np.int32), window, source.shape[-1], saturate)
+            packed = engine.pack(filters)
+            yield engine.convolve(source, 7, filters, packed, pads, epilogue)
+            if saturate:
+                yield engine.count_saturated(source, 7, filters, packed, pads)
+        yield engine.quantize(x / np.float32(4) - 32, Quantizer.of(tensor, arithmetic))
+    yield engine.dequantize(x, tensor)
+    yield engine.lookup(x, _scattered(256))
+    yield engine.max_pool(x, window, pads)
+    yield engine.sum_rows(x[0])
+    yield engine.transpose(_scattered(1, 17, 17))
+
+
+def _binaries_match(engine: Engine) -> bool:
+    a, b = _scattered(2, 300)
+    tensors = [Quantization(scale, 90, np.uint8) for scale in (0.25, 0.3, 0.5)]
+    return all(
+        np.array_equal(engine.binary(formula, a.dtype, a.dtype, a.dtype)(a, b), formula(a, b))
+        for arithmetic in _ARITHMETICS
+        for formula in (
+            make(arithmetic, tensors[0], tensors[1], tensors[2], None) for make in (add_formula, mul_formula)
+        )
+    )

@@ -1,0 +1,147 @@
+// What an instruction set provides: single-threaded loops over memory that has been checked.
+//
+// The files under isa/ are compiled with their own -m flags, so this header holds no inline code that
+// the linker could take from one of them and run on a CPU that lacks those instructions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace int8 {
+
+using Size = std::int64_t;
+
+constexpr int kQuad = 4;          // bytes multiplied and summed into one 32-bit lane
+constexpr int kMaxLanes = 16;     // 32-bit lanes in the widest vector
+constexpr int kBlockVectors = 4;  // vectors of accumulators that narrow into one vector of bytes
+constexpr int kMaxPanel = kMaxLanes * kBlockVectors;
+
+template <class T>
+struct Span {
+    T* data;
+    Size size;
+};
+
+// The order of these enumerations is mirrored in engine.py.
+enum class Ties { even, away, up };
+enum class Output { int32, float32, bytes_by_float, bytes_by_fixed_point };
+enum class Formula { fma_add, shift_add, q31_add, centred_mul, float_add, float_mul };
+
+// An 8-bit tensor is handled as the bytes `stored ^ flip`, which makes int8 unsigned.
+struct Encoding {
+    int flip;        // 0x80 for int8, else 0
+    int zero_point;  // after the flip
+};
+
+struct Target {
+    bool is_signed;
+    int zero_point, low, high;
+    Ties ties;
+    bool offset_first;
+};
+
+struct FixedPoint {
+    Span<const std::int32_t> multiplier, exponent;
+    bool rounds_twice;
+    bool shifts_left;  // some exponent calls for it
+};
+
+// Each span is empty, or holds one value, or one per output channel.
+struct Epilogue {
+    Output output;
+    Span<const std::int32_t> bias;
+    Span<const float> multiplier, float_bias;
+    FixedPoint fixed;
+    Target target;
+};
+
+struct Quantizer {
+    float factor;
+    bool divide;
+    Target target;
+};
+
+// Add or Mul. A formula reads only its own fields.
+struct Binary {
+    Formula formula;
+    Encoding a, b;
+    float factor_a, factor_b, constant;
+    std::int32_t multiplier_a, multiplier_b, shift;
+    FixedPoint rescale_a, rescale_b;
+    Epilogue epilogue;
+    Quantizer quantizer;
+};
+
+// Accumulators between a multiplication and its epilogue: [rows][vectors], 3 vectors being stored as 4.
+struct Block {
+    std::int32_t* sums;
+    Size rows;
+    int vectors;
+};
+
+// Row r of the left matrix is the bytes rows[r] + runs[i] + (0 .. run_length), for each run i in turn.
+struct Product {
+    const std::uint8_t* const* rows;
+    Span<const Size> runs;
+    Size run_length;              // a multiple of kQuad
+    const std::int8_t* panel;     // [quads][vectors][lanes][kQuad]
+    const std::int32_t* start;    // [vectors][lanes]: what every row's sums begin as
+    const std::int8_t* upcoming;  // the panel to fetch into cache meanwhile, or null
+};
+
+// A line of pixels with its padding, to be laid out for the depthwise kernel.
+struct Line {
+    const std::uint8_t* pixels;
+    Size pixel_stride, before, count, after, dilation;
+    Encoding encoding;
+};
+
+struct DepthwiseRow {
+    Span<const std::uint8_t* const> taps;  // the quads that the first output pixel reads
+    Size stride;                           // in pixels
+    const std::int8_t* panel;              // [taps][vectors][lanes][kQuad]
+    const std::int32_t* start;
+};
+
+struct Axis {
+    Size input, kernel, stride, dilation, before, after, output;
+};
+
+struct PoolRow {
+    Span<const std::uint8_t* const> lines;  // the input lines under the window, padding left out
+    Axis axis;
+    Size channels;
+    int flip;
+};
+
+using Multiply = void (*)(const Product&, const Block&);
+
+struct Backend {
+    const char* name;
+    int lanes, panel_vectors;
+    int exact_offset;       // `exact` and `depthwise` take this much from every activation
+    bool pairs_are_faster;  // than `exact`, which gives the same sums when no pair can saturate
+    Multiply exact, saturating_pairs, count_saturated;
+    void (*interleave)(const Line&, int vectors, std::uint8_t* quads);
+    void (*depthwise)(const DepthwiseRow&, const Block&);
+    // Takes row_sums[r * lanes] * zero_points[c] from each sum.
+    void (*subtract_outer)(const Block&, const std::int32_t* row_sums, const std::int32_t* zero_points);
+    // Writes output channels [first, first + count) of each row. The bias is already in the sums.
+    void (*finish)(const Block&, const Epilogue&, Size first, Size count, void* y, Size y_stride);
+    void (*quantize)(const float* x, std::uint8_t* y, Size count, const Quantizer&);
+    void (*dequantize)(const std::uint8_t* x, float* y, Size count, Encoding, float scale);
+    void (*binary)(const std::uint8_t* a, const std::uint8_t* b, std::uint8_t* y, Size count, const Binary&);
+    void (*lookup)(const std::uint8_t* x, std::uint8_t* y, Size count, const std::uint8_t* table);
+    void (*copy_flipped)(const std::uint8_t* x, std::uint8_t* y, Size count, int flip);
+    void (*max_pool)(const PoolRow&, std::uint8_t* y);
+    void (*sum_rows)(const std::uint8_t* x, Size rows, Size columns, int flip, std::int32_t* y);
+    // Columns [first, last) of x become rows of y. An item has 1 or 4 bytes.
+    void (*transpose)(const void* x, void* y, Size rows, Size columns, Size first, Size last, int item);
+};
+
+extern const Backend kAvx2, kAvx512, kAvx512Vnni, kNeon, kNeonDot;
+
+// The backends that this CPU can run, fastest first.
+Span<const Backend* const> host_backends();
+
+}  // namespace int8

@@ -1,0 +1,238 @@
+// A convolution as a GEMM whose rows are output pixels:
+//
+//   sum (a - za)(w - zw) = sum a w - za * sum(w - zw) - zw * sum a
+//
+// The input is padded once. Every pixel's patch is then the same few runs of bytes from that pixel's
+// own pointer, and is multiplied where it lies.
+#include <atomic>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "layer.h"
+
+namespace int8 {
+namespace {
+
+constexpr Size kBlockRows = 48;              // whose sums stay in the L1 cache until their epilogue
+constexpr Size kChunkRows = 5 * kBlockRows;  // whose patches stay in the L2 cache over all panels
+constexpr Size kTileRows = 12;               // a multiple of the x86 tiles' heights
+constexpr Size kSlack = 16;                  // bytes that may be read or written past a run
+
+// Writes the input as uint8 with its padding.
+void pad(const Host& host, const Layer& layer, std::uint8_t* out) {
+    const Geometry& g = layer.geometry;
+    const Size lines = g.batch * padded(g.depth) * padded(g.height),
+               line_bytes = padded(g.width) * g.channels;
+    const Size before = g.width.before * g.channels, inside = g.width.input * g.channels;
+    const int flip = layer.encoding.flip, fill = layer.encoding.zero_point;
+    const Backend& backend = host.backend;
+    const Host sized = host.sized_for(lines * line_bytes / 16.0);
+    if (lines * line_bytes == g.input_size()) {
+        return parallel_ranges(sized, lines * line_bytes, 64, [&](Size first, Size last) {
+            backend.copy_flipped(layer.x + first, out + first, last - first, flip);
+        });
+    }
+    parallel_ranges(sized, lines, 1, [&](Size first, Size last) {
+        for (Size line = first; line < last; ++line) {
+            const Size plane = line / padded(g.height), image = plane / padded(g.depth);
+            const Size z = plane % padded(g.depth) - g.depth.before,
+                       y = line % padded(g.height) - g.height.before;
+            std::uint8_t* to = out + line * line_bytes;
+            if (z < 0 || z >= g.depth.input || y < 0 || y >= g.height.input) {
+                std::memset(to, fill, line_bytes);
+                continue;
+            }
+            std::memset(to, fill, before);
+            backend.copy_flipped(layer.x + ((image * g.depth.input + z) * g.height.input + y) * inside,
+                                 to + before, inside, flip);
+            std::memset(to + before + inside, fill, line_bytes - before - inside);
+        }
+    });
+}
+
+// Where a pixel's patch lies in the padded input.
+struct Patches {
+    Patches(const Geometry& g, Size groups) : geometry(g) {
+        line = volume(padded(g.width), g.channels);
+        plane = volume(padded(g.height), line);
+        image = volume(padded(g.depth), plane);
+        const bool joined = groups == 1 && g.width.dilation == 1;  // a kernel line is one run
+        run_length = joined ? g.width.kernel * g.channels : g.channels / groups;
+        for (Size z = 0; z < g.depth.kernel; ++z) {
+            for (Size y = 0; y < g.height.kernel; ++y) {
+                for (Size x = 0; x < (joined ? 1 : g.width.kernel); ++x) {
+                    runs.push_back(z * g.depth.dilation * plane + y * g.height.dilation * line +
+                                   x * g.width.dilation * g.channels);
+                }
+            }
+        }
+    }
+
+    void point_at(const std::uint8_t* input, Size first, Size count, const std::uint8_t** rows) const {
+        const Geometry& g = geometry;
+        for (Size row = 0, x = first % g.width.output, y = first / g.width.output; row < count; x = 0, ++y) {
+            const Size z = y / g.height.output;
+            const std::uint8_t* start = input + z / g.depth.output * image +
+                                        z % g.depth.output * g.depth.stride * plane +
+                                        y % g.height.output * g.height.stride * line;
+            const Size step = g.width.stride * g.channels, stop = std::min(count, row + g.width.output - x);
+            for (Size offset = x * step; row < stop; ++row, offset += step) rows[row] = start + offset;
+        }
+    }
+
+    // Quads, and the pairs in them, must not straddle runs. Runs of other lengths are joined by copying.
+    bool needs_gathering() const { return run_length % kQuad != 0 && runs.size() > 1; }
+
+    void gather(const std::uint8_t** rows, Size count, Size stride, std::uint8_t* out) const {
+        const Size length = run_length, *first = runs.data(), *last = first + runs.size();
+        for (Size row = 0; row < count; ++row, out += stride) {
+            const std::uint8_t* from = rows[row];
+            std::uint8_t* to = out;
+            for (const Size* run = first; run != last; ++run, to += length) {
+                Size i = 0;
+                do std::memcpy(to + i, from + *run + i, kSlack);
+                while ((i += kSlack) < length);
+            }
+            rows[row] = out;
+        }
+    }
+
+    const Geometry& geometry;
+    Size line, plane, image, run_length;
+    std::vector<Size> runs;
+};
+
+class Convolution {
+  public:
+    Convolution(const Backend& backend, const Layer& layer, const Patches& patches, const std::uint8_t* input,
+                const Packing& packing, const std::uint8_t* packed, Accumulation accumulation)
+        : backend_(backend),
+          layer_(layer),
+          patches_(patches),
+          input_(input),
+          packing_(packing),
+          packed_(reinterpret_cast<const std::int8_t*>(packed)),
+          weight_sums_(reinterpret_cast<const std::int32_t*>(packed + packing.sums_at)),
+          weight_zero_points_(reinterpret_cast<const std::int32_t*>(packed + packing.zero_points_at)),
+          counting_(accumulation == Accumulation::count) {
+        const bool exact = accumulation == Accumulation::exact ||
+                           (accumulation == Accumulation::either && !backend.pairs_are_faster);
+        multiply_ = counting_ ? backend.count_saturated : exact ? backend.exact : backend.saturating_pairs;
+        zero_point_ = layer.encoding.zero_point - (exact ? backend.exact_offset : 0);
+        const auto any_bits = std::accumulate(weight_zero_points_,
+                                              weight_zero_points_ + packing.groups * packing.padded_outputs,
+                                              0, std::bit_or<>());
+        needs_row_sums_ = any_bits != 0 && !counting_;
+    }
+
+    // Computes up to kChunkRows pixels of some panels of one group. Returns the pairs counted.
+    Size run(Size group, Size first_row, Size row_count, Size first_panel, Size last_panel) const {
+        const std::uint8_t* rows[kChunkRows];
+        patches_.point_at(input_ + group * (layer_.geometry.channels / packing_.groups), first_row, row_count,
+                          rows);
+        const Size depth = packing_.padded_depth, origin = 0;
+        const bool gathered = patches_.needs_gathering();
+        const Scratch copies(Scratch::task, gathered ? row_count * depth + kSlack : 0);
+        if (gathered) patches_.gather(rows, row_count, depth, copies.data());
+        Product product{rows, {&origin, 1}, depth, nullptr, nullptr, nullptr};
+        if (!gathered && patches_.runs.size() > 1) {
+            product.runs = {patches_.runs.data(), Size(patches_.runs.size())};
+            product.run_length = patches_.run_length;
+        }
+
+        alignas(64) std::int32_t row_sums[kChunkRows * kMaxLanes], sums[kBlockRows * kMaxPanel];
+        if (needs_row_sums_) {
+            const Start zeros;
+            product.panel = packed_ + packing_.ones_at;
+            product.start = zeros.values;
+            multiply_(product, {row_sums, row_count, 1});
+        }
+        const Size outputs = packing_.groups * packing_.outputs, item = output_item(layer_.epilogue);
+        Size counted = 0;
+        for (Size index = first_panel; index < last_panel; ++index) {
+            const Panel panel(backend_, index, packing_.outputs);
+            const Size column = group * packing_.padded_outputs + panel.first,
+                       channel = group * packing_.outputs + panel.first;
+            const Start start(layer_.epilogue, channel, counting_ ? 0 : panel.count, zero_point_,
+                              weight_sums_ + column);
+            product.panel = packed_ + column * depth;
+            product.start = start.values;
+            const bool another_follows = panel.first + 2 * Panel::width(backend_) <= packing_.padded_outputs;
+            for (Size row = 0; row < row_count; row += kBlockRows) {
+                const Block block{sums, std::min(kBlockRows, row_count - row), panel.vectors};
+                product.rows = rows + row;
+                product.upcoming =
+                    another_follows && row == 0 ? product.panel + Panel::width(backend_) * depth : nullptr;
+                multiply_(product, block);
+                if (counting_) {
+                    for (Size i = 0; i < block.rows; ++i) {
+                        counted = std::accumulate(sums + i * panel.row_stride,
+                                                  sums + i * panel.row_stride + panel.count, counted);
+                    }
+                    continue;
+                }
+                if (needs_row_sums_)
+                    backend_.subtract_outer(block, row_sums + row * backend_.lanes,
+                                            weight_zero_points_ + column);
+                std::uint8_t* y = layer_.y + ((first_row + row) * outputs + channel) * item;
+                backend_.finish(block, layer_.epilogue, channel, panel.count, y, outputs);
+            }
+        }
+        return counted;
+    }
+
+  private:
+    const Backend& backend_;
+    const Layer& layer_;
+    const Patches& patches_;
+    const std::uint8_t* input_;
+    const Packing& packing_;
+    const std::int8_t* packed_;
+    const std::int32_t *weight_sums_, *weight_zero_points_;
+    bool counting_, needs_row_sums_;
+    Multiply multiply_;
+    int zero_point_;
+};
+
+}  // namespace
+
+Size convolve(const Host& whole_host, const Layer& layer, const Packing& packing, const std::uint8_t* packed,
+              Accumulation accumulation) {
+    const Backend& backend = whole_host.backend;
+    const Size rows = layer.geometry.output_pixels();
+    if (rows == 0) return 0;
+    const Patches patches(layer.geometry, packing.groups);
+    const Size padded_size = volume(layer.geometry.batch, patches.image);
+    const bool in_place =
+        padded_size == layer.geometry.input_size() && !layer.encoding.flip && patches.run_length % kQuad == 0;
+    const Scratch copy(Scratch::input, in_place ? 0 : padded_size + kSlack);
+    if (!in_place) pad(whole_host, layer, copy.data());
+    const Convolution convolution(backend, layer, patches, in_place ? layer.x : copy.data(), packing, packed,
+                                  accumulation);
+
+    const double vectors = double(rows + 4) * packing.groups * packing.padded_outputs / backend.lanes;
+    const Host host = whole_host.sized_for(vectors * (packing.padded_depth / 8 + 4));
+    // Threads split the larger operand, so that each reads less, and the other one if tasks are still few.
+    const Size panels = ceil_div(packing.outputs, Panel::width(backend));
+    const Size wanted = host.threads == 1 ? 1 : ceil_div(8 * host.threads, packing.groups);
+    Size chunks = ceil_div(rows, kChunkRows), bands = 1;
+    if (packing.outputs > rows) bands = std::min(panels, ceil_div(wanted, chunks));
+    if (2 * chunks * bands < wanted || bands == 1) chunks = std::max(chunks, ceil_div(wanted, bands));
+    const Size chunk_rows = round_up(ceil_div(rows, chunks), kTileRows);
+    chunks = ceil_div(rows, chunk_rows);
+    bands = std::min(panels, ceil_div(wanted, chunks));
+
+    std::atomic<Size> counted{0};
+    parallel_for(host, packing.groups * bands * chunks, [&](Size task) {
+        const Size group = task % packing.groups, band = task / packing.groups % bands;
+        const Size first_row = task / packing.groups / bands * chunk_rows;
+        const Size found = convolution.run(group, first_row, std::min(chunk_rows, rows - first_row),
+                                           band * panels / bands, (band + 1) * panels / bands);
+        if (found) counted += found;
+    });
+    return counted;
+}
+
+}  // namespace int8

@@ -1,0 +1,66 @@
+// AVX2 with FMA.
+#include <immintrin.h>
+
+#define INT8_VECTOR_BYTES 32
+#define INT8_X86(name) _mm256_##name
+#include "../simd/vectors.h"
+
+namespace int8 {
+namespace {
+
+using Register = __m256i;
+constexpr int kPanelVectors = 2;
+
+INT8_INLINE I32 widen(const std::uint8_t* x) {
+    return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(x)));
+}
+
+// vminps passes NaN on from its second operand, and NaN converts to the lowest integer.
+INT8_INLINE I32 round_to_even(F32 x) {
+    return (I32)_mm256_cvtps_epi32(_mm256_min_ps(splat<F32>(65536.0f), x));
+}
+
+INT8_INLINE I8 narrow_saturating(const I32 (&steps)[4], std::int16_t offset) {
+    const Register shift = _mm256_set1_epi16(offset);
+    const Register low = _mm256_adds_epi16(_mm256_packs_epi32((Register)steps[0], (Register)steps[1]), shift);
+    const Register high =
+        _mm256_adds_epi16(_mm256_packs_epi32((Register)steps[2], (Register)steps[3]), shift);
+    return (I8)_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
+                                           (Register)I32{0, 4, 1, 5, 2, 6, 3, 7});
+}
+
+INT8_INLINE I32 high_product(I32 a, I32 m, bool round) {
+    const Register half = _mm256_set1_epi64x(round ? 1 << 30 : 0);
+    const Register even = _mm256_mul_epi32((Register)a, (Register)m) + half;
+    const Register odd =
+        _mm256_mul_epi32(_mm256_srli_epi64((Register)a, 32), _mm256_srli_epi64((Register)m, 32)) + half;
+    return (I32)_mm256_blend_epi32(_mm256_srli_epi64(even, 31), _mm256_slli_epi64(odd, 1), 0xAA);
+}
+
+INT8_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Sixteen byte shuffles of sixteen entries each. An index outside a part gets its top bit set, and reads 0.
+struct Table {
+    explicit Table(const std::uint8_t* entries) : entries(entries) {}
+
+    INT8_INLINE void read(const std::uint8_t* x, std::uint8_t* y) const {
+        U8 index = load<U8>(x);
+        Register found{};
+        INT8_UNROLL for (int part = 0; part < 16; ++part, index -= 16) {
+            const Register sixteen = _mm256_broadcastsi128_si256(load<__m128i>(entries + 16 * part));
+            found |= _mm256_shuffle_epi8(sixteen, _mm256_adds_epu8((Register)index, _mm256_set1_epi8(0x70)));
+        }
+        store(y, found);
+    }
+
+    const std::uint8_t* entries;
+};
+
+}  // namespace
+}  // namespace int8
+
+#include "x86_dots.h"
+// The primitives come first.
+#include "../simd/kernels.h"
+
+const int8::Backend int8::kAvx2 = make_backend<WideningDot>("avx2", 0, true);

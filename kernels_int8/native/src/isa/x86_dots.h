@@ -1,0 +1,47 @@
+// Dot products without VNNI. INT8_X86(name) is the intrinsic of that name at the including file's width.
+#pragma once
+
+namespace int8 {
+namespace {
+
+typedef std::int16_t I16 __attribute__((vector_size(kBytes)));
+typedef std::uint16_t U16 __attribute__((vector_size(kBytes)));
+
+INT8_INLINE I16 multiply_pairs(U8 a, I8 w) { return (I16)INT8_X86(maddubs_epi16)((Register)a, (Register)w); }
+
+// The empty statement keeps the compiler from regrouping a tile's sums, which would spill them.
+INT8_INLINE U32 add_products(U32 sums, I16 a, I16 b) {
+    sums += (U32)INT8_X86(madd_epi16)((Register)a, (Register)b);
+    asm("" : "+v"(sums));
+    return sums;
+}
+
+struct SaturatingDot {
+    static constexpr int kRows = kBytes == 64 ? 6 : 4;
+    static INT8_INLINE U32 add(U32 sums, U8 a, I8 w) {
+        return add_products(sums, multiply_pairs(a, w), splat<I16>(std::int16_t(1)));
+    }
+};
+
+// Even and odd bytes are widened to 16 bits, where nothing saturates.
+struct WideningDot {
+    static constexpr int kRows = 4;
+    static INT8_INLINE U32 add(U32 sums, U8 a, I8 w) {
+        sums = add_products(sums, (I16)((U16)a & 0xFF), (I16)((U16)w << 8) >> 8);
+        return add_products(sums, (I16)((U16)a >> 8), (I16)w >> 8);
+    }
+};
+
+// A pair saturated if its clamped sum differs from its wrapped one.
+struct CountingDot {
+    static constexpr int kRows = 2;
+    static INT8_INLINE U32 add(U32 counts, U8 a, I8 w) {
+        const U16 even = (U16)multiply_pairs((U8)((U16)a & 0xFF), w);
+        const U16 odd = (U16)multiply_pairs((U8)((U16)a & 0xFF00), w);
+        const I16 differs = even + odd != (U16)multiply_pairs(a, w);
+        return add_products(counts, differs, differs);
+    }
+};
+
+}  // namespace
+}  // namespace int8

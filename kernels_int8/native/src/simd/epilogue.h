@@ -1,0 +1,181 @@
+// Rescaling, rounding and narrowing, as in definitions/rescaling.py and definitions/rounding.py.
+#pragma once
+
+namespace int8 {
+namespace {
+
+// Channels [first, first + kLanes) of a parameter that has one value or one per channel; zero past its end.
+template <class Vector, class T>
+INT8_INLINE Vector load_channels(Span<const T> values, Size first) {
+    if (values.size == 1) return splat<Vector>(values.data[0]);
+    if (first + kLanes <= values.size) return load<Vector>(values.data + first);
+    if (first >= values.size) return Vector{};
+    return (Vector)load_part(values.data + first, (values.size - first) * sizeof(T));
+}
+
+// Floats to whole steps, and steps to stored bytes. Steps beyond 16 bits need only keep their sign.
+class Narrower {
+  public:
+    explicit Narrower(const Target& target)
+        : ties_(target.ties),
+          offset_first_(target.offset_first),
+          zero_point_(splat<F32>(float(target.zero_point))),
+          offset_((target.offset_first ? 0 : target.zero_point) - (target.is_signed ? 0 : 128)),
+          low_(splat<I8>(std::int8_t(target.low - (target.is_signed ? 0 : 128)))),
+          high_(splat<I8>(std::int8_t(target.high - (target.is_signed ? 0 : 128)))),
+          flip_(splat<U8>(std::uint8_t(target.is_signed ? 0 : 0x80))) {}
+
+    // `Plain` promises ties to even and the offset after rounding.
+    template <bool Plain = false>
+    INT8_INLINE I32 round(F32 value) const {
+        if (Plain) return round_to_even(value);
+        if (offset_first_) value += zero_point_;
+        const I32 nearest = round_to_even(value);
+        if (ties_ == Ties::even) return nearest;
+        const F32 rest = value - to_float(nearest);
+        if (ties_ == Ties::up) return rest == 0.5f ? nearest + 1 : nearest;
+        const I32 sign = (I32)value & INT32_MIN;
+        return (F32)((I32)rest ^ sign) == 0.5f ? nearest + (sign >> 31 | 1) : nearest;
+    }
+
+    INT8_INLINE U8 bytes(const I32 (&steps)[kBlockVectors]) const {
+        return (U8)smaller(larger(narrow_saturating(steps, offset_), low_), high_) ^ flip_;
+    }
+
+  private:
+    Ties ties_;
+    bool offset_first_;
+    F32 zero_point_;
+    std::int16_t offset_;
+    I8 low_, high_;
+    U8 flip_;
+};
+
+// `value / 2**bits` to the nearest, with no sum that can overflow. Ties go up, or away where `away` is -1.
+class RoundingShift {
+  public:
+    RoundingShift() = default;
+    RoundingShift(I32 bits, bool ties_away)
+        : last_(smaller(bits, splat<I32>(1))), first_(bits - last_), away_(ties_away ? -last_ : I32{}) {}
+
+    INT8_INLINE I32 operator()(I32 value) const {
+        return (((value + (value >> 31 & away_)) >> first_) + last_) >> last_;
+    }
+
+  private:
+    I32 last_, first_, away_;
+};
+
+// Both forms are a left shift, the product's bits from 31 up, and a rounding right shift. One rounding
+// truncates the product, so its right shift must be at least 1. A value that the left shift would
+// overflow saturates the output anyway, and is clamped first.
+class FixedRescaler {
+  public:
+    FixedRescaler() = default;
+    INT8_INLINE FixedRescaler(const FixedPoint& fixed, Size first)
+        : multiplier_(load_channels<I32>(fixed.multiplier, first)),
+          rounds_twice_(fixed.rounds_twice),
+          shifts_left_(fixed.shifts_left) {
+        const I32 exponent = load_channels<I32>(fixed.exponent, first);
+        left_ = larger(exponent + (rounds_twice_ ? 0 : 1), I32{});
+        limit_ = INT32_MAX >> left_;
+        right_ = RoundingShift(left_ - exponent, rounds_twice_);
+    }
+
+    INT8_INLINE I32 operator()(I32 value) const {
+        if (shifts_left_) value = (I32)((U32)larger(smaller(value, limit_), ~limit_) << (U32)left_);
+        return right_(high_product(value, multiplier_, rounds_twice_));
+    }
+
+  private:
+    I32 multiplier_, left_, limit_;
+    RoundingShift right_;
+    bool rounds_twice_, shifts_left_;
+};
+
+// One vector of bytes holds kBlockVectors / V rows. `rescale(sums, v)` gives the steps of a row's vector v.
+template <int V, class Rescale>
+INT8_INLINE void store_bytes(const Block block, const Narrower& narrower, Size count, std::uint8_t* y,
+                             Size y_stride, Rescale rescale) {
+    constexpr int kStored = stored_vectors(V), kRows = kBlockVectors / kStored, kWidth = kStored * kLanes;
+    const auto narrow = [&](Size row, Size rows) __attribute__((always_inline)) {
+        I32 steps[kBlockVectors] = {};
+        INT8_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+            if (i % kStored < V && i / kStored < rows) {
+                steps[i] = rescale(load<I32>(block.sums + row * kWidth + i * kLanes), i % kStored);
+            }
+        }
+        return narrower.bytes(steps);
+    };
+    Size row = 0;
+    if (count == kWidth && (kRows == 1 || y_stride == kWidth)) {
+        for (; row + kRows <= block.rows; row += kRows) store(y + row * y_stride, narrow(row, kRows));
+    }
+    for (; row < block.rows; row += kRows) {
+        const Size rows = kRows == 1 ? 1 : smaller<Size>(kRows, block.rows - row);
+        const U8 bytes = narrow(row, rows);
+        INT8_UNROLL for (int i = 0; i < kRows; ++i) {
+            if (i < rows) store_part(y + (row + i) * y_stride, bytes, i * kWidth, count);
+        }
+    }
+}
+
+template <int V>
+void finish_bytes(const Block& block, const Epilogue& epilogue, Size first, Size count, std::uint8_t* y,
+                  Size y_stride) {
+    const Narrower narrower(epilogue.target);
+    if (epilogue.output == Output::bytes_by_fixed_point) {
+        FixedRescaler rescalers[V];
+        INT8_UNROLL for (int v = 0; v < V; ++v) rescalers[v] =
+            FixedRescaler(epilogue.fixed, first + v * kLanes);
+        return store_bytes<V>(block, narrower, count, y, y_stride,
+                              [&](I32 sums, int v) { return rescalers[v](sums); });
+    }
+    F32 multipliers[V];
+    INT8_UNROLL for (int v = 0; v < V; ++v) multipliers[v] =
+        load_channels<F32>(epilogue.multiplier, first + v * kLanes);
+    if (epilogue.target.ties == Ties::even && !epilogue.target.offset_first) {
+        return store_bytes<V>(block, narrower, count, y, y_stride, [&](I32 sums, int v) {
+            return narrower.round<true>(to_float(sums) * multipliers[v]);
+        });
+    }
+    store_bytes<V>(block, narrower, count, y, y_stride,
+                   [&](I32 sums, int v) { return narrower.round(to_float(sums) * multipliers[v]); });
+}
+
+template <int V>
+void finish_words(const Block block, const Epilogue& epilogue, Size first, Size count, std::int32_t* y,
+                  Size y_stride) {
+    const bool scaled = epilogue.output == Output::float32, biased = epilogue.float_bias.size != 0;
+    F32 multipliers[V], biases[V];
+    INT8_UNROLL for (int v = 0; v < V; ++v) {
+        multipliers[v] = load_channels<F32>(epilogue.multiplier, first + v * kLanes);
+        biases[v] = biased ? load_channels<F32>(epilogue.float_bias, first + v * kLanes) : splat<F32>(-0.0f);
+    }
+    for (Size row = 0; row < block.rows; ++row) {
+        INT8_UNROLL for (int v = 0; v < V; ++v) {
+            I32 words = load<I32>(block.sums + (row * stored_vectors(V) + v) * kLanes);
+            if (scaled) words = (I32)(to_float(words) * multipliers[v] + biases[v]);
+            std::int32_t* to = y + row * y_stride + v * kLanes;
+            if (v + 1 < V || count == V * kLanes) {
+                store(to, words);
+            } else {
+                store_part(to, (U8)words, 0, (count - v * kLanes) * sizeof(std::int32_t));
+            }
+        }
+    }
+}
+
+void finish(const Block& block, const Epilogue& epilogue, Size first, Size count, void* y, Size y_stride) {
+    with_constant<kPanelVectors>(block.vectors, [&](auto vectors) {
+        constexpr int V = decltype(vectors)::value;
+        if (epilogue.output == Output::int32 || epilogue.output == Output::float32) {
+            finish_words<V>(block, epilogue, first, count, static_cast<std::int32_t*>(y), y_stride);
+        } else {
+            finish_bytes<V>(block, epilogue, first, count, static_cast<std::uint8_t*>(y), y_stride);
+        }
+    });
+}
+
+}  // namespace
+}  // namespace int8

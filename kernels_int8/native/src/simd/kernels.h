@@ -1,0 +1,48 @@
+// Builds a Backend from the primitives that the including file has defined:
+//
+//   kPanelVectors        vectors of output channels that a tile covers
+//   widen                kLanes bytes, zero-extended
+//   round_to_even        NaN gives a value below the 16-bit range; beyond that range only the sign matters
+//   narrow_saturating    four vectors plus an offset, clamped to int8, in order
+//   high_product         (a * m + (round ? 2**30 : 0)) >> 31, for m >= 0
+//   fused_multiply_add
+//   Table                a 256-entry lookup of kBytes bytes
+//   SaturatingDot, CountingDot, and the exact dot product given here, each with its tile's kRows
+#pragma once
+
+// clang-format off
+#include "products.h"
+#include "epilogue.h"
+#include "elementwise.h"
+#include "movement.h"
+// clang-format on
+
+namespace int8 {
+namespace {
+
+template <class ExactDot>
+constexpr Backend make_backend(const char* name, int exact_offset, bool pairs_are_faster) {
+    return {name,
+            kLanes,
+            kPanelVectors,
+            exact_offset,
+            pairs_are_faster,
+            multiply<ExactDot>,
+            multiply<SaturatingDot>,
+            multiply<CountingDot>,
+            interleave,
+            depthwise<ExactDot>,
+            subtract_outer,
+            finish,
+            quantize,
+            dequantize,
+            binary,
+            lookup,
+            copy_flipped,
+            max_pool,
+            sum_rows,
+            transpose};
+}
+
+}  // namespace
+}  // namespace int8

@@ -1,0 +1,58 @@
+// A process-wide pool of threads, and memory that a thread keeps between calls.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "backend.h"
+
+namespace int8 {
+
+constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
+constexpr Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
+
+// Where a call runs.
+struct Host {
+    const Backend& backend;
+    int threads;
+
+    // Leaves out threads that would get under a few microseconds of work.
+    Host sized_for(double cycles) const {
+        constexpr double kCyclesPerThread = 12000;
+        return {backend, int(std::clamp(cycles / kCyclesPerThread, 1.0, double(threads)))};
+    }
+};
+
+void run_tasks(int threads, Size count, void (*run)(const void* context, Size task), const void* context);
+
+// Calls `task(i)` for i in [0, count). When another caller has the pool, this thread runs them all.
+template <class Task>
+void parallel_for(const Host& host, Size count, const Task& task) {
+    run_tasks(
+        host.threads, count, [](const void* task, Size i) { (*static_cast<const Task*>(task))(i); }, &task);
+}
+
+// Calls `task(first, last)` on parts of [0, count) that begin at multiples of `unit`.
+template <class Task>
+void parallel_ranges(const Host& host, Size count, Size unit, const Task& task) {
+    if (count == 0) return;
+    const Size part = round_up(ceil_div(count, host.threads == 1 ? 1 : 4 * host.threads), unit);
+    parallel_for(host, ceil_div(count, part),
+                 [&](Size i) { task(i * part, std::min(count, (i + 1) * part)); });
+}
+
+// Uninitialised memory aligned to a cache line. A thread holds at most one of each kind at a time, and
+// keeps the smaller ones, since fresh pages cost more than the kernels that fill them.
+class Scratch {
+  public:
+    enum Kind { input, weights, task, kinds };
+
+    Scratch(Kind kind, Size bytes);
+    std::uint8_t* data() const { return data_; }
+
+  private:
+    std::unique_ptr<std::uint8_t[]> owned_;
+    std::uint8_t* data_;
+};
+
+}  // namespace int8

@@ -18,25 +18,29 @@ class Fusion:
         "Conv", "MatMul", "Gemm", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax",
         "AveragePool", "GlobalAveragePool", "Concat", "Where",
     )  # fmt: skip
-    """DQ -> op -> Q is one integer kernel. Besides the defaults, the simulator has ConvTranspose, Sub,
-    ReduceMean and, as tables, element-wise ops of one input (Relu, Clip, Tanh, HardSwish, Gelu...)."""
+    """DQ -> op -> Q is one integer kernel. Besides the defaults, the simulator has ConvTranspose and, as
+    tables, element-wise ops of one input. Any other op is estimated as dequantize, compute, quantize."""
 
     float_output: tuple[str, ...] = ("MatMul", "Gemm")
     """Of Conv, ConvTranspose, MatMul and Gemm, those whose integer kernel can write float: no Q needed."""
 
+    float_output_before_q: bool = False
+    """Such a kernel also writes float when a Q follows that it cannot absorb, for instance because the
+    output has a second use. ONNX Runtime runs the op in float instead."""
+
     moves: tuple[str, ...] = (
         "MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split",
-        "Gather", "GatherElements", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "ReduceMin",
-        "ReduceMax",
+        "Gather", "GatherElements", "Expand", "Tile", "DepthToSpace", "ReduceMin", "ReduceMax",
     )  # fmt: skip
-    """Run on the stored integers when DQ and Q have the same scale and zero point. Pad can be added."""
+    """Run on the stored integers when DQ and Q have the same scale and zero point. Pad,
+    SpaceToDepth, Concat and GlobalMaxPool can be added."""
 
     activation_types: tuple[IntegerType, ...] = ("uint8", "int8")
     """Activation types that the integer kernels take."""
 
     signed_to_unsigned: bool = True
     """An int8 Q with a single DQ is rewritten to uint8, and any other int8 activation is not fused
-    into a kernel. True on x86, where it makes int8 files saturate; false on ARM."""
+    into a Conv or MatMul. True on x86, where it makes int8 files saturate; false on ARM."""
 
     clamps: Literal["redundant", "fused"] = "redundant"
     """Relu or Clip between an op and its Q: `redundant` drops it only when Q's own range clamps as

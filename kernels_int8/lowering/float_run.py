@@ -1,0 +1,96 @@
+"""A run of float ops, handed to ONNX Runtime as one model."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import GraphProto, ModelProto, TypeProto, helper
+from onnxruntime.capi import onnxruntime_pybind11_state as status
+
+from kernels_int8.errors import ModelError
+from kernels_int8.lowering.graph import Graph, Node, fits
+
+_FAILURES = (
+    status.Fail, status.InvalidArgument, status.InvalidGraph, status.InvalidProtobuf,
+    status.NotImplemented, status.RuntimeException, RuntimeError,
+)  # fmt: skip
+_IR_VERSION = 10
+
+
+def as_model(graph: GraphProto, opsets: Mapping[str, int]) -> ModelProto:
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return ModelProto(ir_version=_IR_VERSION, opset_import=imports, graph=graph)
+
+
+class FloatRun:
+    """`nodes`, with whatever computes their fixed inputs, which ONNX Runtime folds or fuses as it likes.
+
+    The session starts at the first call, when the inputs' types are certain.
+    """
+
+    def __init__(self, graph: Graph, nodes: Sequence[Node], outputs: Sequence[str], threads: int) -> None:
+        made = {name for node in nodes for name in node.outputs}
+        reads = [name for name in dict.fromkeys(n for node in nodes for n in node.reads) if name not in made]
+        fixed = [name for name in dict.fromkeys([*reads, *outputs]) if graph.is_fixed(name)]
+        self.inputs = [name for name in reads if not graph.is_fixed(name)]
+        self.outputs = list(outputs)
+        nodes = [*graph.live(fixed), *nodes]
+        constants = dict.fromkeys(name for node in nodes for name in node.reads if name in graph.constants)
+        # Declared as an output, and never fetched, a weight stays out of ONNX Runtime's rewrites.
+        literal = [name for name in fixed if name in graph.literal_weights and name not in outputs]
+        self._body = GraphProto(
+            name="float ops",
+            node=[node.to_proto() for node in nodes],
+            initializer=[graph.store.for_onnxruntime(graph.constants[name]) for name in constants],
+            output=[helper.make_empty_tensor_value_info(name) for name in (*outputs, *literal)],
+        )
+        self._graph, self._threads = graph, threads
+        self._session: ort.InferenceSession | None = None
+        self._has_shapes = True
+        self._lock = threading.Lock()
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        try:
+            try:
+                return (self._session or self._start(feeds)).run(self.outputs, feeds)
+            except (status.Fail, status.InvalidArgument):
+                if not self._has_shapes or all(self._fits(name, feeds[name]) for name in self.inputs):
+                    raise
+            # Shapes let ONNX Runtime fuse as it would in the whole model, but a file's may be out of date.
+            self._has_shapes, self._session = False, None
+            return self(feeds)
+        except _FAILURES as error:
+            raise ModelError(f"ONNX Runtime cannot run its float ops: {str(error).strip()}") from error
+
+    def _fits(self, name: str, value: Any) -> bool:
+        return not isinstance(value, np.ndarray) or fits(self._graph.shape(name), value.shape)
+
+    def _type(self, name: str, value: Any) -> TypeProto:
+        if isinstance(value, np.ndarray):
+            shape = self._graph.shape(name) if self._has_shapes else None
+            return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+        if name in self._graph.types:
+            return self._graph.types[name]
+        if isinstance(value, list) and value:
+            return helper.make_sequence_type_proto(self._type("", value[0]))
+        raise ModelError(f"the type of {name!r} is not declared and cannot be inferred")
+
+    def _start(self, feeds: Mapping[str, Any]) -> ort.InferenceSession:
+        model = as_model(self._body, self._graph.opsets)
+        model.graph.input.extend(helper.make_value_info(n, self._type(n, feeds[n])) for n in self.inputs)
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = self._threads
+        options.enable_cpu_mem_arena = False  # or each of a model's many sessions would keep its own peak
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        folder = str(self._graph.store.folder)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if not self._graph.quantizes_float_products:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        with self._lock:
+            self._session = self._session or ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+            return self._session

@@ -1,0 +1,94 @@
+"""Finds tensors' types and shapes with ONNX's own inference, on a copy of the graph without weights."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, shape_inference
+
+from kernels_int8.lowering.float_run import as_model
+from kernels_int8.lowering.graph import DEQUANTIZE, MICROSOFT, QUANTIZE, Graph, Node, type_name
+from kernels_int8.lowering.store import is_external
+
+# Ops that move or select the values of their first input, and so work on stored integers.
+MOVES = frozenset({
+    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GlobalMaxPool", "Identity",
+    "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split",
+    "Squeeze", "Tile", "Transpose", "Unsqueeze",
+})  # fmt: skip
+# ONNX does not know these. Their first output has their first input's type and shape.
+_SHAPE_KEEPING = frozenset({
+    "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding", "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization", "SimplifiedLayerNormalization",
+})  # fmt: skip
+_LONGEST_SHAPE_CONSTANT = 64
+
+
+def infer_types(graph: Graph) -> None:
+    nodes = graph.live(graph.producers)
+    proto = GraphProto(
+        name="types", node=[stand_in for node in nodes for stand_in in _stand_ins(graph, node)]
+    )
+    made = {name for node in proto.node for name in node.output}
+    for name in dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs)):
+        if (tensor := graph.constants.get(name)) is None:
+            if name in graph.types:
+                declared = proto.value_info if name in made else proto.input
+                declared.append(helper.make_value_info(name, graph.types[name]))
+        elif math.prod(tensor.dims) > _LONGEST_SHAPE_CONSTANT:
+            proto.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+        else:
+            proto.initializer.append(graph.store.for_onnxruntime(tensor) if is_external(tensor) else tensor)
+    try:
+        inferred = shape_inference.infer_shapes(
+            as_model(proto, graph.opsets), data_prop=True
+        ).graph.value_info
+        graph.types.update((value.name, value.type) for value in inferred if value.type.WhichOneof("value"))
+    except (shape_inference.InferenceError, RuntimeError, ValueError):
+        pass  # a graph this broken gets its message from the op that cannot run
+    for node in nodes:  # inference stops below an op that it does not know, but integer types are plain
+        if dtype := _evident_type(graph, node):
+            for name in node.outputs if node.op_type == "Split" else node.outputs[:1]:
+                if not graph.dtype(name):
+                    graph.types[name] = helper.make_tensor_type_proto(_element_type(dtype), None)
+        if node.op_type == "DynamicQuantizeLinear":
+            for name, element_type in zip(
+                node.outputs[1:], (TensorProto.FLOAT, TensorProto.UINT8), strict=False
+            ):
+                graph.types[name] = helper.make_tensor_type_proto(element_type, ())
+
+
+def _evident_type(graph: Graph, node: Node) -> str:
+    if node.integer:
+        return node.integer.dtype or graph.dtype(node.input(0))
+    if node.op_type == QUANTIZE:
+        return graph.dtype(node.input(2)) or type_name(node.attribute("output_dtype", 0)) or "uint8"
+    if node.op_type == DEQUANTIZE:
+        return type_name(node.attribute("output_dtype", 0)) or graph.dtype(node.input(1))
+    if node.op_type == "DynamicQuantizeLinear":
+        return "uint8"
+    return graph.dtype(node.input(0)) if node.op_type in MOVES else ""
+
+
+def _stand_ins(graph: Graph, node: Node) -> list[NodeProto]:
+    """Standard ops whose output has the same type and shape."""
+    if node.bodies or node.attribute("channels_last"):
+        return []
+    if node.op_type in _SHAPE_KEEPING:
+        return [helper.make_node("Identity", node.inputs[:1], node.outputs[:1])]
+    if node.integer:
+        inputs = (*node.integer.others, *(operand.values for operand in node.integer.operands))
+    elif node.domain == MICROSOFT and node.op_type in (QUANTIZE, DEQUANTIZE):
+        inputs, node = node.inputs[:1], replace(node, domain="", attributes={})
+    else:
+        return [node.to_proto()] if node.domain in graph.opsets else []
+    dtype, untyped = _evident_type(graph, node), graph.fresh("untyped")
+    op_type = node.op_type if node.integer else "Identity"
+    shaped = replace(node, op_type=op_type, inputs=inputs, outputs=(untyped,)).to_proto()
+    if not dtype:
+        return [shaped, helper.make_node("Identity", [untyped], node.outputs[:1])]
+    return [shaped, helper.make_node("Cast", [untyped], node.outputs[:1], to=_element_type(dtype))]
+
+
+def _element_type(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,0 +1,52 @@
+"""The lowering passes, in the order in which ONNX Runtime applies their counterparts."""
+
+from kernels_int8.fusion_rules import Fusion
+from kernels_int8.lowering import pairs
+from kernels_int8.lowering.checks import check_parameters
+from kernels_int8.lowering.graph import DEQUANTIZE, QUANTIZE, Graph, Uses
+from kernels_int8.lowering.grouping import fuse_groups
+from kernels_int8.lowering.half_precision import round_half_results
+from kernels_int8.lowering.inference import infer_types
+from kernels_int8.lowering.operator_forms import absorb_scaling, read_operator_forms
+
+
+def lower(graph: Graph, fusion: Fusion) -> Graph:
+    read_operator_forms(graph)
+    infer_types(graph)
+    check_parameters(graph)
+    for node in graph.file_nodes:
+        for body in node.bodies.values():
+            body.types = {
+                name: graph.types[name] for name in node.captured if name in graph.types
+            } | body.types
+            lower(body, fusion)
+    pairs.skip_identities(graph)
+    absorb_scaling(graph)
+    pairs.merge_equal_quantizers(graph)
+    if fusion.merge_double_pairs:
+        pairs.merge_double_pairs(graph)
+    pairs.propagate(graph, fusion.propagate)
+    if fusion.signed_to_unsigned:
+        pairs.make_unsigned(graph)
+    _mark_weight_only_products(graph, fusion)
+    fuse_groups(graph, fusion)
+    if fusion.remove_leftover_pairs:
+        pairs.remove_leftover_pairs(graph)
+    round_half_results(graph)
+    return graph
+
+
+def _mark_weight_only_products(graph: Graph, fusion: Fusion) -> None:
+    """ONNX Runtime makes a MatMulNBits of a product with no Q or DQ beside it and a weight of its own."""
+    graph.quantizes_float_products = fusion.weight_only_matmul == "int8"
+    uses = Uses(graph)
+    for node in uses.of_type("MatMul", "Gemm"):
+        if not (graph.derived.get(weight := node.input(1)) and (source := graph.made_by(weight, DEQUANTIZE))):
+            continue
+        is_shared = any(len(uses.readers[name]) > 1 for name in (weight, *source.inputs[:2]))
+        if is_shared or graph.made_by(node.inputs[0], DEQUANTIZE) or uses.feeds(node.outputs[0], QUANTIZE):
+            graph.literal_weights.add(weight)
+        else:
+            rewrite = "; the runtime may quantize its input by blocks" * graph.quantizes_float_products
+            verdict = (False, f"only its weight is stored in integers{rewrite}")
+            graph.verdicts.update(dict.fromkeys(node.origins, verdict))

@@ -1,0 +1,115 @@
+"""What an op's builder works with, and the rule that whatever is constant is prepared only once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kernels_int8.definitions.rounding import Bounds
+from kernels_int8.kernels import Counts, Kernels, Quantization
+from kernels_int8.lowering.float_run import FloatRun
+from kernels_int8.lowering.graph import Graph, IntegerForm, Node, Stored
+
+T = TypeVar("T")
+Values = dict[str, Any]
+Getter = Callable[[Values], T]
+
+
+@dataclass(frozen=True)
+class Context:
+    graph: Graph
+    kernels: Kernels
+    threads: int
+    counts: dict[str, Counts] | None  # by node name; None when events are not counted
+    # ONNX Runtime sessions that fill tables, by the op and its settings.
+    functions: dict[tuple, FloatRun] = field(default_factory=dict)
+
+    def read(self, name: str) -> Getter[Any]:
+        """None for an absent input."""
+        if name and not self.graph.is_fixed(name):
+            return itemgetter(name)
+        array = self.graph.array(name) if name else None
+        return lambda _: array
+
+    def prepare(self, make: Callable[..., T], *names: str) -> Getter[T]:
+        """`make(*arrays)`: called now if the tensors are all fixed, and otherwise in every run."""
+        readers = [self.read(name) for name in names]
+        if all(self.graph.is_fixed(name) for name in names if name):
+            prepared = make(*[read({}) for read in readers])
+            return lambda _: prepared
+        return lambda values: make(*[read(values) for read in readers])
+
+    def prepare_elementary(self, node: Node, make: Callable[..., T]) -> Getter[T]:
+        """`make(*operands' quantizations, output's quantization, bounds)` for an 8-bit kernel."""
+        form = form_of(node)
+        assert form.result is not None
+        parts = [*form.operands, form.result]
+        dtypes = [self.stored_type(part) for part in parts]
+
+        def from_arrays(*arrays: np.ndarray) -> T:
+            quantizations = list(map(quantization, arrays[0::2], arrays[1::2], dtypes))
+            return make(*quantizations, self.bounds(form, quantizations[-1]))
+
+        return self.prepare(from_arrays, *(name for part in parts for name in (part.scale, part.zero_point)))
+
+    def stored_type(self, part: Stored) -> str:
+        return self.graph.dtype(part.zero_point) or self.graph.dtype(part.values) or "uint8"
+
+    def bounds(self, form: IntegerForm, output: Quantization) -> Bounds | None:
+        if form.clamp is None:
+            return None
+        low, high = self.kernels.quantize(np.array(form.clamp, np.float32), output).tolist()
+        return low, high
+
+    def counter(self, node: Node) -> Counts | None:
+        return None if self.counts is None else self.counts.setdefault(node.name, Counts())
+
+    @property
+    def follows_onnxruntime(self) -> bool:
+        """Whether Softmax and AveragePool use ONNX Runtime's formulas, as they do wherever Mul does."""
+        return self.kernels.arithmetic.mul == "float32"
+
+
+Builder = Callable[[Context, Node], Getter[Any]]
+
+
+def form_of(node: Node) -> IntegerForm:
+    assert node.integer is not None
+    return node.integer
+
+
+def single(array: np.ndarray | None, what: str) -> Any:
+    """The one value of a per-tensor parameter; 0 when it is absent."""
+    if array is None:
+        return 0
+    if array.size != 1:
+        raise ValueError(f"its {what} must be a single value, not shape {list(array.shape)}")
+    return array.item()
+
+
+def quantization(scale: np.ndarray, zero_point: np.ndarray | None, dtype: str) -> Quantization:
+    return Quantization(single(scale, "scale"), single(zero_point, "zero point"), np.dtype(dtype))
+
+
+def pads_of(node: Node) -> Callable[[Sequence[int], Sequence[int]], list[int]]:
+    """From a Conv or pool's input size and kernel size to the pads that `auto_pad` or `pads` ask for."""
+    mode = node.attribute("auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        pads = mode != "VALID" and node.attribute("pads")
+        return lambda spatial, kernel: pads or [0, 0] * len(kernel)
+    strides, dilations = node.attribute("strides"), node.attribute("dilations")
+
+    def same(spatial: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        ones = [1] * len(kernel)
+        axes = zip(spatial, kernel, strides or ones, dilations or ones, strict=True)
+        totals = [max(0, (taps - 1) * gap - (size - 1) % stride) for size, taps, stride, gap in axes]
+        return split_pads(totals, larger_first=mode == "SAME_LOWER")
+
+    return same
+
+
+def split_pads(totals: Sequence[int], *, larger_first: bool) -> list[int]:
+    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return larger + smaller if larger_first else smaller + larger

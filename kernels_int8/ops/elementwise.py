@@ -1,0 +1,148 @@
+"""Add, Mul, Concat, Where, and the ops of one input, which are tables of 256 entries.
+
+An op whose only variable input is one 8-bit tensor is a table, whatever it does. So a chain such as
+x * Sigmoid(x) runs each of its kernels once, on the 256 possible values, and is then a single lookup.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernels_int8.definitions.rounding import Bounds, every_value
+from kernels_int8.kernels import Quantization
+from kernels_int8.lowering.float_run import FloatRun
+from kernels_int8.lowering.graph import NARROW_TYPES, Node
+from kernels_int8.lowering.grouping import TABLES
+from kernels_int8.ops.context import Context, Getter, Values, form_of
+from kernels_int8.ops.layout import channels_last, is_channels_last, keeping_order, view_first, view_last
+from kernels_int8.ops.moves import concatenate
+
+Unary = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    source: str
+    entries: np.ndarray  # [256], indexed by the source's byte
+
+
+def tabulate(context: Context, node: Node, tables: dict[str, Table]) -> Table | None:
+    """The node's output as a function of one tensor, given the tables of the tensors before it."""
+    graph, form = context.graph, node.integer
+    if not (form and node.op_type in (*TABLES, "Add", "Mul")):
+        return None
+    variable = [name for name in dict.fromkeys(node.reads) if not graph.is_fixed(name)]
+    operands = [operand.values for operand in form.operands]
+    sources = {tables[name].source if name in tables else name for name in variable}
+    if len(sources) != 1 or not set(variable) <= set(operands):
+        return None
+    (source,) = sources
+    rank = len(graph.shape(source) or [0])
+    constants = [name for name in operands if name not in variable]
+    if any(graph.size(name) != 1 or len(graph.shape(name) or ()) > rank for name in constants):
+        return None
+    if graph.dtype(source) not in NARROW_TYPES:
+        return None
+    values = {
+        name: tables[name].entries if name in tables else every_value(graph.dtype(name)) for name in variable
+    }
+    build = unary if node.op_type in TABLES else binary
+    return Table(source, build(context, node)(values).reshape(256))
+
+
+def lookup(context: Context, table: Table) -> Getter[np.ndarray]:
+    kernel, source, entries = context.kernels.lookup, table.source, table.entries
+    return lambda values: keeping_order(kernel, values[source], entries)
+
+
+def unary(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels, function = context.kernels, _float_function(context, node)
+
+    def make(source: Quantization, output: Quantization, bounds: Bounds | None) -> np.ndarray:
+        entries = kernels.table(source, output, function)
+        return entries.clip(*bounds) if bounds else entries
+
+    read, entries = context.read(form_of(node).operands[0].values), context.prepare_elementary(node, make)
+    return lambda values: keeping_order(kernels.lookup, read(values), entries(values))
+
+
+def _float_function(context: Context, node: Node) -> Unary:
+    """The float op, as ONNX Runtime computes it for its own tables."""
+    others = form_of(node).others
+    key = (
+        node.op_type,
+        node.domain,
+        *others,
+        *(value.SerializeToString() for value in node.attributes.values()),
+    )
+    if key not in context.functions:
+        x, y = context.graph.fresh("table input"), context.graph.fresh("table output")
+        floating = replace(node, inputs=(x, *others), outputs=(y,), integer=None)
+        context.functions[key] = FloatRun(context.graph, [floating], [y], threads=1)
+    run = context.functions[key]
+    return lambda x: run({run.inputs[0]: x})[0]
+
+
+def binary(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels, is_add = context.kernels, node.op_type == "Add"
+    make_kernel = kernels.adder if is_add else kernels.multiplier
+
+    def make(a: Quantization, b: Quantization, output: Quantization, bounds: Bounds | None) -> Callable:
+        kernel = make_kernel(a, b, output, bounds)
+        if not (is_add and kernels.arithmetic.add == "fma"):
+            return kernel
+        # This formula is not symmetric. ONNX Runtime puts second an operand that its inner loop holds still.
+        swapped = make_kernel(b, a, output, bounds)
+        return lambda x, y: swapped(y, x) if x.shape != y.shape and _is_held_still(x, y) else kernel(x, y)
+
+    read_a, read_b = (context.read(operand.values) for operand in form_of(node).operands)
+    kernel_of = context.prepare_elementary(node, make)
+
+    def run(values: Values) -> np.ndarray:
+        a, b = read_a(values), read_b(values)
+        if not (is_channels_last(a) or is_channels_last(b)) or max(a.ndim, b.ndim) > 5:
+            return kernel_of(values)(a, b)
+        if a.shape == b.shape:
+            return view_first(kernel_of(values)(channels_last(kernels, a), channels_last(kernels, b)))
+        rank = max(a.ndim, b.ndim)
+        return view_first(kernel_of(values)(*(view_last(x[(None,) * (rank - x.ndim)]) for x in (a, b))))
+
+    return run
+
+
+def _is_held_still(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether `a` is broadcast along the last axis that has more than one element."""
+    for axis in range(1, max(a.ndim, b.ndim) + 1):
+        sizes = [x.shape[-axis] if axis <= x.ndim else 1 for x in (a, b)]
+        if sizes != [1, 1]:
+            return sizes[0] == 1
+    return False
+
+
+def _rescaled(context: Context, node: Node) -> Getter[list[np.ndarray]]:
+    """The operands in the output's scale."""
+    kernels, readers = context.kernels, [context.read(operand.values) for operand in form_of(node).operands]
+
+    def make(*arguments: Quantization) -> list[np.ndarray | None]:
+        *sources, output, bounds = arguments
+        tables = [
+            None if source == output and not bounds else kernels.table(source, output) for source in sources
+        ]
+        return [table.clip(*bounds) if bounds and table is not None else table for table in tables]  # type: ignore[misc]
+
+    tables = context.prepare_elementary(node, make)
+    return lambda values: [
+        read(values) if table is None else keeping_order(kernels.lookup, read(values), table)
+        for read, table in zip(readers, tables(values), strict=True)
+    ]
+
+
+def concat(context: Context, node: Node) -> Getter[np.ndarray]:
+    operands, axis = _rescaled(context, node), node.attribute("axis", 0)
+    return lambda values: concatenate(context.kernels, operands(values), axis)
+
+
+def where(context: Context, node: Node) -> Getter[np.ndarray]:
+    operands, condition = _rescaled(context, node), context.read(form_of(node).others[0])
+    return lambda values: np.where(condition(values), *operands(values))  # type: ignore[call-overload]

@@ -1,0 +1,45 @@
+"""Every tensor has ONNX's shape, [batch, channels, *spatial], whatever its order in memory.
+
+Convolutions and pools read and write channels-last memory and hand on a transposed view of it.
+Element-wise ops keep the order that they are given. So no bytes move between two integer ops.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernels_int8.kernels import Kernels
+
+_TO_LAST = {rank: (0, *range(2, rank), 1) for rank in (3, 4, 5)}
+_TO_FIRST = {rank: (0, rank - 1, *range(1, rank - 1)) for rank in (3, 4, 5)}
+
+
+def is_channels_last(x: np.ndarray) -> bool:
+    """Also true of a slice of such a tensor."""
+    return x.ndim in _TO_LAST and x.strides[1] == x.itemsize and not x.flags.c_contiguous
+
+
+def view_last(x: np.ndarray) -> np.ndarray:
+    return x.transpose(_TO_LAST[x.ndim])
+
+
+def view_first(x: np.ndarray) -> np.ndarray:
+    return x.transpose(_TO_FIRST[x.ndim])
+
+
+def channels_last(kernels: Kernels, x: np.ndarray) -> np.ndarray:
+    """[batch, *spatial, channels], copied only if the memory is in another order."""
+    if x.ndim not in _TO_LAST:
+        raise ValueError(f"its input must have 1 to 3 spatial axes, not shape {list(x.shape)}")
+    return x.transpose(_TO_LAST[x.ndim]) if x.strides[1] == x.itemsize else kernels.to_channels_last(x)
+
+
+def contiguous(kernels: Kernels, x: np.ndarray) -> np.ndarray:
+    if x.flags.c_contiguous:
+        return x
+    return kernels.to_channels_first(view_last(x)) if is_channels_last(x) else np.ascontiguousarray(x)
+
+
+def keeping_order(kernel: Callable[..., np.ndarray], x: np.ndarray, *arguments: object) -> np.ndarray:
+    """An element-wise `kernel(x, *arguments)`."""
+    return view_first(kernel(view_last(x), *arguments)) if is_channels_last(x) else kernel(x, *arguments)

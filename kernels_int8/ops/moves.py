@@ -1,0 +1,249 @@
+"""Ops that only move or select stored integers. Most are views; the others keep the order in memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kernels_int8.definitions.windows import Shape, Window
+from kernels_int8.kernels import Kernels
+from kernels_int8.lowering.graph import INTEGER_TYPES, Graph, Node
+from kernels_int8.lowering.inference import MOVES
+from kernels_int8.ops.context import Context, Getter, pads_of
+from kernels_int8.ops.layout import channels_last, contiguous, is_channels_last, view_first, view_last
+
+Array = np.ndarray
+Optional = Array | None
+
+
+def is_move(graph: Graph, node: Node) -> bool:
+    """Whether the simulator runs this op itself. ONNX Runtime gets the rarer variants."""
+    if node.domain or graph.dtype(node.input(0)) not in INTEGER_TYPES:
+        return False
+    if node.op_type == "Resize":
+        return (
+            graph.opsets[""] >= 11
+            and node.attribute("mode", "nearest") == "nearest"
+            and node.attribute("coordinate_transformation_mode", "half_pixel") in _COORDINATES
+            and node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+        )
+    if node.op_type == "MaxPool":
+        return not any(node.outputs[1:])
+    return node.op_type in MOVES or node.op_type == "Shape"
+
+
+def move(context: Context, node: Node) -> Getter[Any]:
+    kernels, readers = context.kernels, [context.read(name) for name in node.inputs]
+    function = _max_pool(node) if node.op_type == "MaxPool" else _FUNCTIONS[node.op_type]
+    return lambda values: function(kernels, node, *[read(values) for read in readers])
+
+
+def concatenate(kernels: Kernels, parts: Sequence[Array], axis: int) -> Array:
+    if not any(map(is_channels_last, parts)):
+        return np.concatenate(parts, axis)
+    rank = parts[0].ndim
+    moved_axis = (0, rank - 1, *range(1, rank - 1))[axis]
+    return view_first(np.concatenate([channels_last(kernels, part) for part in parts], moved_axis))
+
+
+def _integers(node: Node, name: str, given: Optional) -> list[int]:
+    """A list that older opsets keep in an attribute."""
+    return list(node.attribute(name, ())) if given is None else given.reshape(-1).tolist()
+
+
+def _reshape(kernels: Kernels, node: Node, x: Array, shape: Array) -> Array:
+    sizes = shape.tolist()
+    if 0 in sizes and not node.attribute("allowzero"):
+        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+    return contiguous(kernels, x).reshape(sizes)
+
+
+def _flatten(kernels: Kernels, node: Node, x: Array) -> Array:
+    axis = node.attribute("axis", 1)
+    return contiguous(kernels, x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _squeeze(kernels: Kernels, node: Node, x: Array, axes: Optional = None) -> Array:
+    return x.squeeze(tuple(_integers(node, "axes", axes)) or None)
+
+
+def _unsqueeze(kernels: Kernels, node: Node, x: Array, axes: Optional = None) -> Array:
+    return np.expand_dims(x, _integers(node, "axes", axes))
+
+
+def _split(kernels: Kernels, node: Node, x: Array, split: Optional = None) -> Array | tuple[Array, ...]:
+    axis, count = node.attribute("axis", 0), len(node.outputs)
+    sizes = _integers(node, "split", split)
+    if sizes and (len(sizes) != count or sum(sizes) != x.shape[axis]):
+        raise ValueError(f"sizes {sizes} do not split axis {axis} of shape {list(x.shape)} in {count}")
+    sizes = sizes or [-(-x.shape[axis] // count)] * count
+    return tuple(np.split(x, np.cumsum(sizes[:-1]), axis)) if count > 1 else x
+
+
+def _slice(
+    kernels: Kernels,
+    node: Node,
+    x: Array,
+    starts: Optional = None,
+    ends: Optional = None,
+    axes: Optional = None,
+    steps: Optional = None,
+) -> Array:
+    firsts, lasts = _integers(node, "starts", starts), _integers(node, "ends", ends)
+    strides = _integers(node, "steps", steps) or [1] * len(firsts)
+    index = [slice(None)] * x.ndim
+    for axis, first, last, stride in zip(
+        _integers(node, "axes", axes) or range(len(firsts)), firsts, lasts, strides, strict=True
+    ):
+        index[axis] = slice(max(first, -x.shape[axis]), last, stride)
+    return x[tuple(index)]
+
+
+def _gather_elements(kernels: Kernels, node: Node, x: Array, indices: Array) -> Array:
+    index = list(np.indices(indices.shape, sparse=True))
+    index[node.attribute("axis", 0)] = indices
+    return x[tuple(index)]
+
+
+def _pad(
+    kernels: Kernels, node: Node, x: Array, pads: Array, fill: Optional = None, axes: Optional = None
+) -> Array:
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
+    x = x[
+        tuple(
+            slice(-min(before, 0), size + min(after, 0))
+            for size, (before, after) in zip(x.shape, widths, strict=True)
+        )
+    ]
+    mode = node.attribute("mode", "constant")
+    options: dict[str, Any] = (
+        {"constant_values": fill.item()} if mode == "constant" and fill is not None else {}
+    )
+    if is_channels_last(x):
+        return view_first(np.pad(view_last(x), widths.clip(0)[[0, *range(2, x.ndim), 1]], mode, **options))
+    return np.pad(x, widths.clip(0), mode, **options)
+
+
+def _max_pool(node: Node) -> Callable[..., Array]:
+    kernel, pads_for = node.attribute("kernel_shape", ()), pads_of(node)
+    options = {name: node.attribute(name) for name in ("strides", "dilations", "ceil_mode")}
+
+    def run(kernels: Kernels, node: Node, x: Array) -> Array:
+        x = channels_last(kernels, x)
+        pads = tuple(pads_for(x.shape[1:-1], kernel))
+        if x.itemsize == 1:
+            return view_first(kernels.max_pool(x, kernel, pads=pads, **options))
+        return view_first(_wide_max_pool(x, kernel, pads, **options))
+
+    return run
+
+
+def _wide_max_pool(
+    x: Array,
+    kernel: list[int],
+    pads: Shape,
+    strides: list[int] | None,
+    dilations: list[int] | None,
+    ceil_mode: int,
+) -> Array:
+    ones = [1] * len(kernel)
+    window = Window(tuple(kernel), tuple(strides or ones), tuple(dilations or ones))
+    windows = window.slide(
+        x, window.ceil_pads(x.shape[1:-1], pads) if ceil_mode else pads, np.iinfo(x.dtype).min
+    )
+    return reduce(np.maximum, (windows[(..., *tap)] for tap in np.ndindex(window.kernel)))
+
+
+def _extreme(kernels: Kernels, node: Node, x: Array, axes: Optional = None) -> Array:
+    chosen = range(2, x.ndim) if node.op_type == "GlobalMaxPool" else _integers(node, "axes", axes)
+    if not chosen and node.attribute("noop_with_empty_axes"):
+        return x
+    reduction = np.min if node.op_type == "ReduceMin" else np.max
+    return np.asarray(reduction(x, tuple(chosen) or None, keepdims=bool(node.attribute("keepdims", 1))))
+
+
+def _space_to_depth(kernels: Kernels, node: Node, x: Array) -> Array:
+    block, (batch, channels, height, width) = node.attribute("blocksize", 1), x.shape
+    blocks = channels_last(kernels, x).reshape(batch, height // block, block, width // block, block, channels)
+    order = (0, 1, 3, 2, 4, 5) if node.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return view_first(blocks.transpose(order).reshape(batch, height // block, width // block, -1))
+
+
+def _depth_to_space(kernels: Kernels, node: Node, x: Array) -> Array:
+    block, (batch, channels, height, width) = node.attribute("blocksize", 1), x.shape
+    pixels, depth = channels_last(kernels, x), channels // block**2
+    if node.attribute("mode", "DCR") == "DCR":
+        blocks = pixels.reshape(batch, height, width, block, block, depth).transpose(0, 1, 3, 2, 4, 5)
+    else:
+        blocks = pixels.reshape(batch, height, width, depth, block, block).transpose(0, 1, 4, 2, 5, 3)
+    return view_first(blocks.reshape(batch, height * block, width * block, depth))
+
+
+# From (output positions, scale, input size, output size) to positions in the input, in float32.
+_COORDINATES: dict[str, Callable[[Array, np.float32, int, int], Array]] = {
+    "asymmetric": lambda at, scale, size, resized: at / scale,
+    "half_pixel": lambda at, scale, size, resized: (at + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda at, scale, size, resized: ((at + 0.5) / scale - 0.5) * (resized > 1),
+    "tf_half_pixel_for_nn": lambda at, scale, size, resized: (at + 0.5) / scale,
+    "align_corners": lambda at, scale, size, resized: at * (size - 1) / max(resized - 1, 1),
+}
+_NEAREST: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _resize(
+    kernels: Kernels,
+    node: Node,
+    x: Array,
+    roi: Optional = None,
+    scales: Optional = None,
+    sizes: Optional = None,
+) -> Array:
+    coordinates = _COORDINATES[node.attribute("coordinate_transformation_mode", "half_pixel")]
+    nearest = _NEAREST[node.attribute("nearest_mode", "round_prefer_floor")]
+    has_sizes = sizes is not None and sizes.size > 0
+    if (targets := sizes if has_sizes else scales) is None:
+        raise ValueError("it needs scales or sizes")
+    is_last = is_channels_last(x)
+    for axis, target in reversed(list(zip(node.attribute("axes") or range(x.ndim), targets, strict=True))):
+        axis, size = axis % x.ndim, x.shape[axis]
+        scale = np.float32(target) / np.float32(size) if has_sizes else target
+        if scale == 1:
+            continue
+        resized = int(target if has_sizes else scale * np.float32(size))
+        positions = coordinates(np.arange(resized, dtype=np.float32), scale, size, resized)
+        index = nearest(positions).clip(0, size - 1).astype(np.intp)
+        x = view_first(view_last(x).take(index, axis - 1)) if is_last and axis > 1 else x.take(index, axis)
+    return x
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Concat": lambda kernels, node, *parts: concatenate(kernels, parts, node.attribute("axis", 0)),
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda _, node, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
+    "Flatten": _flatten,
+    "Gather": lambda _, node, x, indices: np.asarray(x.take(indices, node.attribute("axis", 0))),
+    "GatherElements": _gather_elements,
+    "GlobalMaxPool": _extreme,
+    "Identity": lambda _, node, x: x,
+    "Pad": _pad,
+    "ReduceMax": _extreme,
+    "ReduceMin": _extreme,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Shape": lambda _, node, x: np.array(x.shape[node.attribute("start") : node.attribute("end")], np.int64),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda _, node, x, repeats: np.tile(x, repeats),
+    "Transpose": lambda _, node, x: x.transpose(node.attribute("perm")),
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,255 @@
+"""Conv, ConvTranspose, MatMul and Gemm on integers.
+
+    sums = sum_k (x[k] - zx) * (w[k] - zw) + bias
+
+The kernels take bytes. A 16-bit operand is two of them, x = 256 * high + low, and so is its zero point:
+its sums are 256 * sums(high) + sums(low), which is exact in 64 bits.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernels_int8.kernels import Epilogue
+from kernels_int8.lowering.graph import NARROW_TYPES, IntegerForm, Node
+from kernels_int8.ops.context import (
+    Context,
+    Getter,
+    Values,
+    form_of,
+    pads_of,
+    quantization,
+    single,
+    split_pads,
+)
+from kernels_int8.ops.conversions import quantize_floats, store_steps
+from kernels_int8.ops.layout import channels_last, contiguous, view_first
+
+# (x, its zero point, epilogue) -> [..., output channels], for weights that are already bound.
+Product = Callable[[np.ndarray, int, Epilogue], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """The kernel's own epilogue, and what follows it where that is not enough."""
+
+    epilogue: Epilogue
+    after: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+def convolution(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels = context.kernels
+    run = _product(context, node, _bind_conv if node.op_type == "Conv" else _bind_transposed)
+    read = context.read(form_of(node).operands[0].values)
+    if node.attribute("channels_last"):
+        return lambda values: run(values, read(values))
+    return lambda values: view_first(run(values, channels_last(kernels, read(values))))
+
+
+def matrix_product(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels, run = context.kernels, _product(context, node, _bind_matrix)
+    read = context.read(form_of(node).operands[0].values)
+    if node.attribute("transA"):
+        return lambda values: run(values, read(values).T)
+    return lambda values: run(values, contiguous(kernels, read(values)))
+
+
+def _bind_conv(context: Context, node: Node, weight: np.ndarray, zero_point: np.ndarray) -> Product:
+    kernels, counts, pads, kernel = context.kernels, context.counter(node), pads_of(node), weight.shape[2:]
+    if tuple(node.attribute("kernel_shape", kernel)) != kernel:
+        raise ValueError(f"kernel_shape does not match its weight's shape {list(weight.shape)}")
+    window = {name: node.attribute(name) for name in ("strides", "dilations")}
+    packed = kernels.pack_conv(weight, zero_point, groups=node.attribute("group", 1), **window)
+    return lambda x, zero, epilogue: kernels.conv(
+        x, zero, packed, epilogue, pads(x.shape[1:-1], kernel), counts
+    )
+
+
+def _bind_transposed(context: Context, node: Node, weight: np.ndarray, zero_point: np.ndarray) -> Product:
+    """A Conv with the kernel mirrored, over the input spread out by the strides."""
+    kernels, counts, groups = context.kernels, context.counter(node), node.attribute("group", 1)
+    channels, per_group, *kernel = weight.shape
+    if groups < 1 or channels % groups:
+        raise ValueError(f"weights of shape {list(weight.shape)} do not make {groups} group(s)")
+    rank = len(kernel)
+    strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    regrouped = (
+        weight.reshape(groups, -1, per_group, *kernel).swapaxes(1, 2).reshape(groups * per_group, -1, *kernel)
+    )
+    mirrored = np.flip(regrouped, tuple(range(2, weight.ndim)))
+    packed = kernels.pack_conv(mirrored, _per_output(node, zero_point), groups=groups, dilations=dilations)
+    reach = (np.array(kernel) - 1) * dilations
+
+    def run(x: np.ndarray, zero: int, epilogue: Epilogue) -> np.ndarray:
+        spatial = np.array(x.shape[1:-1])
+        spread = np.full((len(x), *((spatial - 1) * strides + 1), x.shape[-1]), zero, x.dtype)
+        spread[(slice(None), *(slice(None, None, stride) for stride in strides))] = x
+        extra = node.attribute("output_padding") or 0
+        crops = np.array(_crops(node, spatial * strides, spread.shape[1:-1] + reach + extra))
+        pads = np.concatenate([reach, reach + extra]) - crops
+        y = kernels.conv(spread, zero, packed, epilogue, pads.clip(0).tolist(), counts)
+        cut = (-pads).clip(0)
+        return y[(slice(None), *map(slice, cut[:rank], y.shape[1:-1] - cut[rank:]))]
+
+    return run
+
+
+def _crops(node: Node, same_size: np.ndarray, full_size: np.ndarray) -> list[int]:
+    """What a ConvTranspose cuts from each end of its full result."""
+    mode, rank = node.attribute("auto_pad", "NOTSET"), len(full_size)
+    if wanted := node.attribute("output_shape"):
+        totals = full_size - wanted[-rank:]
+    elif mode.startswith("SAME"):
+        totals = (full_size - same_size).clip(0)
+    else:
+        return (mode != "VALID" and node.attribute("pads")) or [0, 0] * rank
+    crops = split_pads(totals.clip(0).tolist(), larger_first=mode != "SAME_UPPER")
+    return crops[:rank] + (crops[rank:] + totals.clip(max=0)).tolist()
+
+
+def _per_output(node: Node, vector: np.ndarray) -> np.ndarray:
+    """A ConvTranspose's groups share their scales and zero points."""
+    is_shared = node.op_type == "ConvTranspose" and vector.size > 1
+    return np.tile(vector, node.attribute("group", 1)) if is_shared else vector
+
+
+def _bind_matrix(context: Context, node: Node, weight: np.ndarray, zero_point: np.ndarray) -> Product:
+    kernels, counts = context.kernels, context.counter(node)
+    if weight.ndim == 1:
+        column = _bind_matrix(context, node, weight[:, None], zero_point)
+        return lambda x, zero, epilogue: column(x, zero, epilogue)[..., 0]
+    if weight.ndim == 2 and weight.size:
+        packed = kernels.pack_matrix(weight.T if node.attribute("transB") else weight, zero_point)
+        return lambda x, zero, epilogue: kernels.gemm(x, zero, packed, epilogue, counts)
+
+    def batched(x: np.ndarray, zero: int, epilogue: Epilogue) -> np.ndarray:
+        if x.ndim == 1:
+            return batched(x[None], zero, epilogue)[..., 0, :]
+        return kernels.matmul(x, zero, weight, zero_point, epilogue, counts)
+
+    return batched
+
+
+def _product(
+    context: Context, node: Node, bind: Callable[[Context, Node, np.ndarray, np.ndarray], Product]
+) -> Callable[[Values, np.ndarray], np.ndarray]:
+    """From the run's values and the channels-last input to the channels-last output."""
+    form = form_of(node)
+    x, w = form.operands
+    is_wide = not {context.stored_type(x), context.stored_type(w)} <= set(NARROW_TYPES)
+    _check_types(context, form)
+
+    def bind_weight(weight: np.ndarray, zero_point: np.ndarray | None) -> Product:
+        zero_points = np.zeros(1, np.int32) if zero_point is None else zero_point.reshape(-1).astype(np.int32)
+        if not is_wide:
+            return bind(context, node, weight, zero_points)
+        planes = [(factor, bind(context, node, *plane)) for factor, *plane in _bytes(weight, zero_points)]
+        return lambda x, zero, epilogue: np.sum(
+            [
+                product(x_plane, int(x_zero), epilogue) * np.int64(factor * x_factor)
+                for x_factor, x_plane, x_zero in _bytes(x, np.array(zero))
+                for factor, product in planes
+            ],
+            axis=0,
+        )
+
+    make_ending = _wide_ending if is_wide or form.dtype.endswith("int16") else _ending
+    result = (form.result.scale, form.result.zero_point) if form.result else ("", "")
+    parameters = (x.scale, w.scale, form.bias, form.float_bias, *result)
+    ending_of = context.prepare(lambda *arrays: make_ending(context, node, *arrays), *parameters)
+    product_of = context.prepare(bind_weight, w.values, w.zero_point)
+    zero_point_of = context.prepare(lambda array: single(array, "input's zero point"), x.zero_point)
+
+    def run(values: Values, data: np.ndarray) -> np.ndarray:
+        ending = ending_of(values)
+        y = product_of(values)(data, zero_point_of(values), ending.epilogue)
+        return ending.after(y) if ending.after else y
+
+    return run
+
+
+def _check_types(context: Context, form: IntegerForm) -> None:
+    dtype = context.graph.dtype
+    for part in form.operands:
+        if len({dtype(part.values), dtype(part.zero_point), ""}) > 2:
+            raise ValueError(
+                f"{part.values!r} is {dtype(part.values)} and its zero point {dtype(part.zero_point)}"
+            )
+    if dtype(form.bias) not in ("", "int32"):
+        raise ValueError(f"its bias is {dtype(form.bias)}, not int32")
+
+
+def _bytes(values: np.ndarray, zero_point: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Each byte plane with its place value and zero point. The low plane is signed, as a sum of
+    int8 products never saturates."""
+    if values.itemsize == 1:
+        return [(1, values, zero_point)]
+    shift = 0 if values.dtype == np.int16 else 128
+    high = ((values >> 8).astype(np.int16) - shift).astype(np.int8)
+    low = (values.astype(np.uint8) ^ np.uint8(0x80)).view(np.int8)
+    return [(256, high, (zero_point >> 8) - shift), (1, low, (zero_point & 255) - 128)]
+
+
+def _scales(node: Node, x_scale: np.ndarray, w_scale: np.ndarray) -> tuple[float, np.ndarray]:
+    alpha = np.float32(node.attribute("alpha", 1))
+    return float(alpha * np.float32(single(x_scale, "input's scale"))), _per_output(node, w_scale.reshape(-1))
+
+
+def _ending(
+    context: Context,
+    node: Node,
+    x_scale: np.ndarray | None,
+    w_scale: np.ndarray | None,
+    bias: np.ndarray | None,
+    float_bias: np.ndarray | None,
+    y_scale: np.ndarray | None,
+    y_zero_point: np.ndarray | None,
+) -> _Ending:
+    kernels, form = context.kernels, form_of(node)
+    if x_scale is None or w_scale is None:
+        return _Ending(kernels.to_accumulators())
+    if bias is not None and bias.ndim > 1 and len(bias) > 1:  # Gemm's C, with a value per row
+        rest = _ending(context, node, x_scale, w_scale, None, None, y_scale, y_zero_point).epilogue
+        return _Ending(kernels.to_accumulators(), lambda sums: kernels.requantize(sums + bias, rest))
+    scales = _scales(node, x_scale, w_scale)
+    if y_scale is None:
+        return _Ending(kernels.to_floats(*scales, bias=bias, float_bias=float_bias))
+    assert form.result is not None
+    output = quantization(y_scale, y_zero_point, context.stored_type(form.result))
+    bounds = context.bounds(form, output)
+    if float_bias is not None:
+        floats = kernels.to_floats(*scales, float_bias=float_bias)
+        return _Ending(floats, lambda y: kernels.quantize(y, output, bounds))
+    is_matrix = node.op_type in ("MatMul", "Gemm")
+    return _Ending(kernels.to_integers(*scales, output, bias=bias, bounds=bounds, fully_connected=is_matrix))
+
+
+def _wide_ending(
+    context: Context,
+    node: Node,
+    x_scale: np.ndarray,
+    w_scale: np.ndarray,
+    bias: np.ndarray | None,
+    float_bias: np.ndarray | None,
+    y_scale: np.ndarray | None,
+    y_zero_point: np.ndarray | None,
+) -> _Ending:
+    """No vendor publishes its 16-bit requantization, so the exact sums are scaled in float64."""
+    arithmetic, form = context.kernels.arithmetic, form_of(node)
+    input_scale, weight_scales = _scales(node, x_scale, w_scale)
+    unit = weight_scales.astype(np.float64) * input_scale
+    offset = (0 if bias is None else bias * unit) + (0 if float_bias is None else float_bias)
+    zero_point = np.array(single(y_zero_point, "output's zero point"))
+
+    def after(sums: np.ndarray) -> np.ndarray:
+        real = sums * unit + offset
+        if y_scale is None:
+            return real.astype(np.float32)
+        stored = store_steps(arithmetic, real / y_scale.item(), zero_point, form.dtype)
+        if form.clamp is None:
+            return stored
+        clamp = np.array(form.clamp, np.float32)
+        return stored.clip(*quantize_floats(arithmetic, clamp, y_scale.reshape(()), zero_point, form.dtype))
+
+    return _Ending(context.kernels.to_accumulators(), after)

@@ -1,0 +1,121 @@
+"""Softmax and the average pools on 8-bit values. ONNX Runtime's formulas, for a row of length D:
+
+    softmax:       t = T[q + 255 - max(q)],  T[i] = exp((i - 255 + B) * sx)
+                   y = round(t * floor(1 / sy) / sum(t)) + zy
+    average pool:  y = round(mean(dequantize(q)) / sy + zy)
+
+B lifts the table as high as a float32 sum of D entries allows. Sums run left to right in float32.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from kernels_int8.definitions.rounding import Bounds, limits
+from kernels_int8.definitions.windows import Window
+from kernels_int8.kernels import Quantization
+from kernels_int8.lowering.graph import Node
+from kernels_int8.ops.context import Context, Getter, form_of, pads_of
+from kernels_int8.ops.layout import channels_last, contiguous, view_first
+
+Unary = Callable[[np.ndarray], np.ndarray]
+
+
+def softmax(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels = context.kernels
+    flattens = node.attribute("opset", context.graph.opsets.get("", 13)) < 13
+    axis = node.attribute("axis", 1 if flattens and "opset" not in node.attributes else -1)
+
+    def make(source: Quantization, output: Quantization, bounds: Bounds | None) -> Unary:
+        def over_rows(rows: np.ndarray) -> np.ndarray:
+            below_top = rows.max(-1, keepdims=True).view(np.uint8) - rows.view(np.uint8)
+            powers = _exponentials(source.scale, rows.shape[-1])[below_top]
+            total = np.add.accumulate(powers, axis=-1)[..., -1:]
+            if not context.follows_onnxruntime:
+                return kernels.quantize(powers / total, output, bounds)
+            with np.errstate(over="ignore"):
+                steps = np.rint(powers * np.floor(np.float32(1) / np.float32(output.scale)) / total)
+            return (steps + output.zero_point).clip(*bounds or limits(output.dtype)).astype(output.dtype)
+
+        def run(x: np.ndarray) -> np.ndarray:
+            if not x.size:
+                return x.astype(output.dtype)
+            if flattens:
+                return over_rows(contiguous(kernels, x).reshape(math.prod(x.shape[:axis]), -1)).reshape(
+                    x.shape
+                )
+            return over_rows(x.swapaxes(axis, -1)).swapaxes(axis, -1)
+
+        return run
+
+    read, kernel = context.read(form_of(node).operands[0].values), context.prepare_elementary(node, make)
+    return lambda values: kernel(values)(read(values))
+
+
+@lru_cache(maxsize=256)
+def _exponentials(scale: float, length: int) -> np.ndarray:
+    """[256], by how many steps a value lies below its row's largest."""
+    lift = max(0.0, math.log(np.finfo(np.float32).max / np.float32(length)) - 5) / scale
+    return np.exp((lift - np.arange(256)) * scale).astype(np.float32)
+
+
+def average_pool(context: Context, node: Node) -> Getter[np.ndarray]:
+    kernels, kernel_shape, pads_for = context.kernels, node.attribute("kernel_shape"), pads_of(node)
+
+    def make(source: Quantization, output: Quantization, bounds: Bounds | None) -> Unary:
+        def run(x: np.ndarray) -> np.ndarray:
+            spatial = x.shape[1:-1]
+            pads = tuple(pads_for(spatial, kernel_shape)) if kernel_shape else ()
+            if not kernel_shape or (tuple(kernel_shape) == spatial and not any(pads)):
+                y = kernels.global_average_pool(x, source, output)
+            else:
+                y = _windowed_average(context, node, x, pads, source, output)
+            return y.clip(*bounds) if bounds else y
+
+        return run
+
+    read, kernel = context.read(form_of(node).operands[0].values), context.prepare_elementary(node, make)
+    if node.attribute("channels_last"):
+        return lambda values: kernel(values)(read(values))
+    return lambda values: view_first(kernel(values)(channels_last(kernels, read(values))))
+
+
+def _windowed_average(
+    context: Context,
+    node: Node,
+    x: np.ndarray,
+    pads: tuple[int, ...],
+    source: Quantization,
+    output: Quantization,
+) -> np.ndarray:
+    """`x` and the result are channels-last."""
+    kernels, kernel, spatial = context.kernels, tuple(node.attribute("kernel_shape")), x.shape[1:-1]
+    ones, rank = (1,) * len(kernel), len(kernel)
+    window = Window(kernel, *(tuple(node.attribute(name) or ones) for name in ("strides", "dilations")))
+    window.output_shape(spatial, window.ceil_pads(spatial, pads) if node.attribute("ceil_mode") else pads)
+    reach = window.ceil_pads(spatial, pads) if node.attribute("ceil_mode") else pads
+
+    def sums(values: np.ndarray, padding: tuple[int, ...]) -> np.ndarray:
+        windows = window.slide(values, padding, 0)  # [batch, *output, channels, *kernel]
+        total = np.zeros(windows.shape[: values.ndim], values.dtype)
+        for tap in np.ndindex(kernel):
+            total += windows[(..., *tap)]
+        return total
+
+    if node.attribute("count_include_pad"):
+        counted = [size + pads[i] + min(pads[rank + i], reach[rank + i]) for i, size in enumerate(spatial)]
+        overhang = (0,) * rank + tuple(max(reach[rank + i] - pads[rank + i], 0) for i in range(rank))
+        counts = sums(np.ones((1, *counted, 1), np.int32), overhang)
+    else:
+        counts = np.maximum(sums(np.ones((1, *spatial, 1), np.int32), reach), 1)
+    if kernels.arithmetic.requantize.startswith("q31") and source == output:
+        # TFLite averages the stored values, ties away from zero. Padding that counts holds the zero point.
+        total = sums(source.centre(x), reach) + counts * source.zero_point
+        return (np.sign(total) * ((np.abs(total) + counts // 2) // counts)).astype(x.dtype)
+    mean = sums(kernels.dequantize(x, source), reach) / counts.astype(np.float32)
+    if not context.follows_onnxruntime:
+        return kernels.quantize(mean, output)
+    steps = np.rint(mean / np.float32(output.scale) + np.float32(output.zero_point))
+    return steps.clip(*limits(output.dtype)).astype(output.dtype)

@@ -1,0 +1,36 @@
+"""Which nodes the simulator runs itself, and with which builder. ONNX Runtime gets the rest."""
+
+from kernels_int8.lowering.graph import DEQUANTIZE, MICROSOFT, QUANTIZE, Graph, Node
+from kernels_int8.lowering.pairs import FLIP_SIGN, is_plain
+from kernels_int8.ops import conversions, elementwise, moves, products, reductions
+from kernels_int8.ops.context import Builder
+
+_INTEGER: dict[str, Builder] = {
+    "Conv": products.convolution,
+    "ConvTranspose": products.convolution,
+    "MatMul": products.matrix_product,
+    "Gemm": products.matrix_product,
+    "Add": elementwise.binary,
+    "Mul": elementwise.binary,
+    "Concat": elementwise.concat,
+    "Where": elementwise.where,
+    "Softmax": reductions.softmax,
+    "AveragePool": reductions.average_pool,
+    "GlobalAveragePool": reductions.average_pool,
+}
+_CONVERSIONS: dict[str, Builder] = {
+    QUANTIZE: conversions.quantize,
+    DEQUANTIZE: conversions.dequantize,
+    "DynamicQuantizeLinear": conversions.quantize_dynamically,
+    FLIP_SIGN: conversions.flip_sign,
+}
+
+
+def builder_for(graph: Graph, node: Node) -> Builder | None:
+    if node.integer:
+        return _INTEGER.get(node.op_type, elementwise.unary)
+    if node.domain not in ("", MICROSOFT):
+        return None
+    if node.op_type in (QUANTIZE, DEQUANTIZE) and not is_plain(graph, node):
+        return None
+    return moves.move if moves.is_move(graph, node) else _CONVERSIONS.get(node.op_type)

@@ -1,0 +1,69 @@
+"""Which of a file's nodes run as integer kernels, and why the others do not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernels_int8.errors import blaming
+from kernels_int8.fusion_rules import Fusion
+from kernels_int8.lowering.graph import DEQUANTIZE, INTEGER_TYPES, MICROSOFT, QUANTIZE, Graph, Node, Uses
+from kernels_int8.lowering.inference import MOVES
+from kernels_int8.lowering.loading import ModelSource, label_of, load
+from kernels_int8.lowering.lower import lower
+
+_HOST_INTEGER_OPS = (
+    "QAttention",
+    "QEmbedLayerNormalization",
+    "QLinearReduceMean",
+    "DynamicQuantizeLSTM",
+    "NhwcMaxPool",
+)
+
+
+@dataclass(frozen=True)
+class NodePlacement:
+    name: str  # the node's first output, if it has no name
+    op_type: str
+    integer: bool
+    reason: str
+
+
+def place(model: ModelSource, fusion: Fusion) -> list[NodePlacement]:
+    """A row for each node in the file's order, a body's nodes after the node that holds them."""
+    with blaming(label_of(model)):
+        return list(placements(lower(load(model), fusion)))
+
+
+def placements(graph: Graph) -> Iterator[NodePlacement]:
+    uses = Uses(graph)
+    running = {origin: node for node in uses.nodes for origin in node.origins}
+    for position, node in enumerate(graph.file_nodes):
+        yield NodePlacement(node.name, node.op_type, *_verdict(graph, position, running.get(position)))
+        for body in node.bodies.values():
+            yield from placements(body)
+
+
+def _verdict(graph: Graph, position: int, running: Node | None) -> tuple[bool, str]:
+    """`running` is the node that does the work of the file's node, if any does."""
+    node = graph.file_nodes[position]
+    if running and running.integer:
+        if running.origins[0] != position:
+            return True, f"fused into {running.name}"
+        outputs = {"float32": " with float output", "int32": " with int32 output"}
+        return True, f"integer kernel{outputs.get(running.integer.dtype, '')}"
+    if running and running.op_type in MOVES and graph.dtype(running.input(0)) in INTEGER_TYPES:
+        return True, "moves stored integers" if running.origins[
+            0
+        ] == position else f"fused into {running.name}"
+    if node.op_type in (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear") and position not in graph.verdicts:
+        return True, "converts between float and integers" if running else "absorbed by an integer kernel"
+    if node.op_type == "Constant" or all(map(graph.is_fixed, filter(None, node.outputs))):
+        return False, "constant"
+    if node.bodies:
+        return False, "control flow: its body's nodes follow"
+    if node.domain == MICROSOFT and node.op_type in _HOST_INTEGER_OPS:
+        return True, "integer kernel, run by ONNX Runtime with the host's arithmetic"
+    if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+        return False, "only its weight is stored in integers"
+    if position in graph.verdicts:
+        return graph.verdicts[position]
+    return False, "has no integer form" if running else "removed: nothing depends on it"

@@ -1,0 +1,187 @@
+"""Turns a lowered graph and the tensors wanted from it into a list of steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from kernels_int8.errors import MISFITS, ModelError, blaming
+from kernels_int8.lowering.float_run import FloatRun
+from kernels_int8.lowering.graph import Node
+from kernels_int8.ops import elementwise
+from kernels_int8.ops.context import Context, Values
+from kernels_int8.ops.control_flow import run_control_flow
+from kernels_int8.ops.layout import contiguous
+from kernels_int8.ops.selection import builder_for
+
+# Each run of float ops has a thread pool of its own. These bound their threads, together and each.
+_POOL_THREADS, _SMALLEST_POOL = 256, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    label: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    run: Callable[[Values], Any]  # returns the one output, or a sequence of several
+
+
+class Program:
+    def __init__(self, steps: list[Step], outputs: Sequence[str], fixed: Values) -> None:
+        last_use = {name: step for step in steps for name in (*step.outputs, *step.inputs)}
+        dead: dict[Step, list[str]] = defaultdict(list)
+        for name in last_use.keys() - set(outputs):
+            dead[last_use[name]].append(name)
+        self._steps = [(step, step.run, step.outputs, dead[step]) for step in steps]
+        self._outputs, self._fixed = outputs, fixed
+
+    def run(self, feeds: Values) -> list[Any]:
+        values = self._fixed | feeds
+        for step, run, outputs, dead in self._steps:
+            try:
+                if len(outputs) == 1:
+                    values[outputs[0]] = run(values)
+                else:
+                    values.update(zip(outputs, run(values), strict=True))
+            except MISFITS as error:
+                raise ModelError(f"{step.label}: {error}") from error
+            for name in dead:
+                values.pop(name, None)
+        return [values[name] for name in self._outputs]
+
+
+class Compiler:
+    """Makes one graph's programs, which share their packed weights and, where they can, their sessions."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._graph = context, context.graph
+        self._steps: dict[Node, Step | None] = {}
+        self._tables: dict[str, elementwise.Table] = {}
+        self._float_steps: WeakValueDictionary[tuple, Step] = WeakValueDictionary()
+        self._bodies = {
+            node.outputs: {
+                key: Compiler(replace(context, graph=body, functions={})) for key, body in node.bodies.items()
+            }
+            for node in self._graph.file_nodes
+            if node.bodies
+        }
+        # For each tensor inside a body, the outputs of the node that holds it.
+        self._holders = {
+            name: outputs
+            for outputs, bodies in self._bodies.items()
+            for body in bodies.values()
+            for name in body.names()
+            if not self._is_own(name)
+        }
+
+    def names(self) -> set[str]:
+        """Every tensor that a program can return."""
+        return {*self._graph.inputs, *self._graph.constants, *self._graph.producers, *self._holders}
+
+    def _is_own(self, name: str) -> bool:
+        return name in self._graph.producers or name in self._graph.constants or name in self._graph.inputs
+
+    def compile(self, outputs: Sequence[str]) -> Program:
+        graph = self._graph
+        inner = [name for name in dict.fromkeys(outputs) if name in self._holders]
+        roots = [*outputs, *(name for tensor in inner for name in self._holders[tensor] if name)]
+        nodes = graph.live(roots, given=graph.derived)
+        steps = {node: self._control_step(node, inner) if node.bodies else self._step(node) for node in nodes}
+        needed = set(filter(None, roots))
+        for node in reversed(nodes):  # a table reads only its source, so what lay between may be dead
+            if needed.isdisjoint(node.outputs):
+                del steps[node]
+            else:
+                needed.update(step.inputs if (step := steps[node]) else node.reads)
+        fixed = {name: graph.array(name) for name in outputs if graph.is_fixed(name)}
+        return Program(self._schedule(steps, outputs), outputs, fixed)
+
+    def _step(self, node: Node) -> Step | None:
+        """None for a node that ONNX Runtime runs."""
+        if node not in self._steps:
+            with blaming(node.label):
+                self._steps[node] = self._build(node)
+            if node.integer and node.op_type not in ("Add", "Mul"):
+                self._graph.store.release()
+        return self._steps[node]
+
+    def _build(self, node: Node) -> Step | None:
+        context, label = self._context, node.label
+        if table := elementwise.tabulate(context, node, self._tables):
+            self._tables[node.outputs[0]] = table
+            return Step(label, (table.source,), node.outputs, elementwise.lookup(context, table))
+        if (build := builder_for(self._graph, node)) is None:
+            return None
+        outputs = node.outputs[:1] if node.op_type == "MaxPool" else node.outputs
+        return Step(label, node.reads, outputs, build(context, node))
+
+    def _schedule(self, steps: dict[Node, Step | None], outputs: Sequence[str]) -> list[Step]:
+        """Our steps and the float ops take turns, each going as far as it can, so that runs are few."""
+        turns: dict[int, list[Node]] = defaultdict(list)  # odd turns are ONNX Runtime's
+        made_in: dict[str, int] = {}
+        last_read: dict[str, int] = defaultdict(int)
+        for node, step in steps.items():
+            reads = step.inputs if step else node.reads
+            turn = max((made_in.get(name, 0) for name in reads), default=0)
+            turn += turn % 2 != (step is None)
+            turns[turn].append(node)
+            made_in.update(dict.fromkeys(node.outputs, turn))
+            for name in reads:
+                last_read[name] = max(last_read[name], turn)
+        threads = min(self._context.threads, max(_SMALLEST_POOL, 2 * _POOL_THREADS // (len(turns) + 1)))
+        scheduled: list[Step] = []
+        wanted = set(outputs)
+        for turn, nodes in sorted(turns.items()):
+            if turn % 2:
+                made = [name for node in nodes for name in node.outputs if name]
+                results = [name for name in made if last_read[name] > turn or name in wanted]
+                scheduled.append(self._float_step(nodes, results, threads))
+            else:
+                scheduled += filter(None, map(steps.get, nodes))
+        return scheduled
+
+    def _float_step(self, nodes: list[Node], outputs: list[str], threads: int) -> Step:
+        key = (frozenset(nodes), frozenset(outputs))
+        if step := self._float_steps.get(key):
+            return step
+        kernels, float_run = self._context.kernels, FloatRun(self._graph, nodes, outputs, threads)
+
+        def run(values: Values) -> Any:
+            feeds = {name: values[name] for name in float_run.inputs}
+            for name, value in feeds.items():
+                if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+                    feeds[name] = values[name] = contiguous(kernels, value)
+            results = float_run(feeds)
+            return results if len(results) > 1 else results[0]
+
+        label = nodes[0].label if len(nodes) == 1 else f"from {nodes[0].label} on"
+        step = self._float_steps[key] = Step(label, tuple(float_run.inputs), tuple(outputs), run)
+        return step
+
+    def _control_step(self, node: Node, inner: list[str]) -> Step:
+        """Also returns the wanted tensors of its bodies, as the last pass left them; None if none ran."""
+        inner = [name for name in inner if self._holders[name] == node.outputs]
+        programs, exposed = {}, {}
+        for key, body in self._bodies[node.outputs].items():
+            exposed[key] = sorted(body.names().intersection(inner))
+            programs[key] = body.compile([*node.bodies[key].outputs, *exposed[key]])
+        readers = [self._context.read(name) for name in node.inputs]
+        captured = {name: self._context.read(name) for name in node.captured}
+
+        def run(values: Values) -> Any:
+            scope = {name: read(values) for name, read in captured.items()}
+            seen: Values = dict.fromkeys(inner)
+
+            def run_body(key: str, arguments: Sequence[Any]) -> list[Any]:
+                body = node.bodies[key]
+                results = programs[key].run(scope | dict(zip(body.inputs, arguments, strict=True)))
+                seen.update(zip(exposed[key], results[len(body.outputs) :], strict=True))
+                return results[: len(body.outputs)]
+
+            results = [*run_control_flow(node, [read(values) for read in readers], run_body), *seen.values()]
+            return results if len(node.outputs) + len(inner) > 1 else results[0]
+
+        return Step(node.label, node.reads, (*node.outputs, *inner), run)

@@ -18,6 +18,7 @@ from quant.graph.passes.fold_constants import fold_constants
 from quant.graph.passes.fold_forward import fold_forward
 from quant.graph.passes.fold_pads import fold_pads
 from quant.graph.passes.fold_space_to_depth import fold_space_to_depth
+from quant.graph.passes.gelu import respell_gelu
 from quant.graph.passes.hard_swish import respell_hard_swish
 from quant.graph.passes.hoist_scales import hoist_scales
 from quant.graph.passes.inline_functions import credit_calls, inline_functions
@@ -31,7 +32,7 @@ from quant.graph.passes.nan_guards import remove_dead_nan_guards
 from quant.graph.passes.no_ops import remove_no_ops
 from quant.graph.passes.plain_gemm import make_gemms_plain
 from quant.graph.passes.widen_half import widen_half
-from quant.graph.shapes import fix_input_shapes, is_name, observe
+from quant.graph.shapes import fix_input_shapes, observe
 from quant.graph.values import Feed, tensors
 from quant.graph.workspace import Workspace, source_of
 
@@ -52,6 +53,7 @@ REWRITES: tuple[Pass, ...] = (
     fold_pads,
     fold_space_to_depth,
     respell_hard_swish,
+    respell_gelu,
     hoist_scales,
     fold_backward,
     fold_forward,
@@ -93,7 +95,7 @@ def clean(
         editor = _prepare(model.clone(), workspace, sample, keep, min_opset, max_opset)
         for rewrite in passes:
             rewrite(editor)
-        _finish(editor, model, keep_dimension_names=not input_shapes)
+        _finish(editor, model, refine=bool(input_shapes))
         if sample is None or expected is None:
             return editor, None
         changed = equivalence.differing_output(editor.model, workspace, sample, expected)
@@ -156,26 +158,18 @@ def _learn_from_sample(editor: Editor, sample: Feed) -> bool:
     return True
 
 
-def _finish(editor: Editor, original: ir.Model, keep_dimension_names: bool) -> None:
-    """Put back what the original declared: its outputs' shapes, and names for free dimensions.
+def _finish(editor: Editor, original: ir.Model, refine: bool) -> None:
+    """Put back the outputs' declared shapes. With `refine`, sizes that are now fixed are filled in.
 
-    ONNX Runtime fuses some ops only when it sees from those names that their shapes agree.
+    Inner tensors do not get the exporter's dimension names back. With them ONNX Runtime turns each
+    residual Add and LayerNormalization into SkipLayerNormalization, which is much slower on a CPU.
     """
     model = editor.model
     RemoveUnusedOpsetsPass()(model)
     match_ir_version(model)
-    declared = {value.name: value.shape for value in tensors(original.graph)}
-    for value in (value for node in model.graph for value in node.outputs):
-        said, found = declared.get(value.name), value.shape
-        if said is None:
-            continue
-        if value.is_graph_output() and (keep_dimension_names or found is None):
-            value.shape = said.copy()
-        elif found is not None and len(said) == len(found) and keep_dimension_names:
-            value.shape = ir.Shape([_described(*pair) for pair in zip(found, said, strict=True)])
-        elif found is not None and len(said) == len(found) and value.is_graph_output():
+    for value, declared in zip(model.graph.outputs, original.graph.outputs, strict=True):
+        said, found = declared.shape, value.shape
+        if said is not None and refine and found is not None and len(said) == len(found):
             value.shape = ir.Shape([f if isinstance(f, int) else s for f, s in zip(found, said, strict=True)])
-
-
-def _described(found: int | ir.SymbolicDim, said: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
-    return said if not isinstance(found, int) and not isinstance(said, int) and is_name(said.value) else found
+        elif said is not None:
+            value.shape = said.copy()

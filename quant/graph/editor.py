@@ -26,6 +26,7 @@ class Editor:
         self._max_opset = max_opset
         self._origins: dict[str | None, tuple[str, ...]] = {}
         self._tied: set[str | None] = set()  # constants derived from a weight that has other readers
+        self._settled: set[str | None] = set()
         self._register_names()
 
     def _register_names(self) -> None:
@@ -49,8 +50,13 @@ class Editor:
         self._origins[node.name] = tuple(dict.fromkeys((*self._origins.get(node.name, ()), *labels)))
 
     def may_merge(self, *nodes: ir.Node) -> bool:
-        """Whether none of these nodes is one that the user wants kept."""
-        return not any(self._keep.intersection(self.origins(node)) for node in nodes)
+        """Whether none of these nodes is settled, or is one that the user wants kept."""
+        return not any(n.name in self._settled or self._keep.intersection(self.origins(n)) for n in nodes)
+
+    def settle(self, value: ir.Value) -> None:
+        """Keep later passes from merging away the node that writes `value`."""
+        if (writer := value.producer()) is not None:
+            self._settled.add(writer.name)
 
     def tie(self, weight: ir.Value) -> None:
         self._tied.add(weight.name)

@@ -22,6 +22,7 @@ from quant.files import explain_full_disk
 LARGE_TENSOR = 16 << 10
 # Past this many bytes of weights, a session must not keep a second, repacked copy of them.
 _LARGE_MODEL = 1 << 30
+_SLOW_FUSIONS = ["SkipLayerNormFusion"]  # slower on a CPU than the two ops that it replaces
 
 
 @contextmanager
@@ -106,7 +107,9 @@ class Workspace:
         options = self._options(optimize, size > _LARGE_MODEL, config)
         providers = dict.fromkeys([self.provider or "CPUExecutionProvider", "CPUExecutionProvider"])
         with runtime_errors(f"ONNX Runtime cannot load {label}"):
-            return ort.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
+            return ort.InferenceSession(
+                source, options, list(providers), enable_fallback=False, disabled_optimizers=_SLOW_FUSIONS
+            )
 
     def _options(self, optimize: bool, large: bool, config: Mapping[str, str]) -> ort.SessionOptions:
         options = ort.SessionOptions()

@@ -1,0 +1,67 @@
+"""Last touches to a finished model that steer ONNX Runtime's CPU kernels away from two slow paths.
+
+They come after quantization because they make the graph less regular, and other runtimes do not need them.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.editor import Editor
+from quant.graph.opsets import opset_of
+from quant.graph.values import attribute, constant, constant_shape, is_op, operands, rank
+from quant.graph.workspace import Workspace
+
+_MASK_VALUE = -1000  # a constant this low hides a position
+_MASK_REACH = 6  # nodes between that constant and the Softmax
+# exp(-60) is 1e-26: far too small to change a float32 sum, yet not denormal.
+_LOGIT_FLOOR = 60
+
+
+def tune_for_cpu(model: ir.Model, workspace: Workspace) -> None:
+    """Change `model` in place. Its outputs stay the same to within float32 rounding."""
+    editor = Editor(model, workspace)
+    for norm in editor.nodes("LayerNormalization"):
+        _keep_apart_from_residual(editor, norm)
+    for softmax in editor.nodes("Softmax"):
+        _floor_masked_logits(editor, softmax)
+
+
+def _keep_apart_from_residual(editor: Editor, norm: ir.Node) -> None:
+    """ONNX Runtime fuses Add + LayerNormalization into a kernel that is several times slower than the two.
+
+    It does so only if the parameters are 1-D, so the last of them gets the shape [1, N].
+    """
+    source, *parameters = operands(norm)
+    shape = constant_shape(parameters[-1])
+    if is_op(source.producer(), "Add") and rank(source) == 3 and shape is not None and len(shape) == 1:
+        editor.set_input(norm, len(parameters), np.asarray(constant(parameters[-1]))[np.newaxis])
+
+
+def _floor_masked_logits(editor: Editor, softmax: ir.Node) -> None:
+    """The exponential of a masked logit passes through denormal numbers, which x86 computes slowly.
+
+    Max(x, row maximum - 60) avoids them. A row that is masked whole is left as it is.
+    """
+    logits, weights = operands(softmax)[0], softmax.outputs[0]
+    readers = ("MatMul", "QuantizeLinear", "DynamicQuantizeLinear", "IsNaN", "Where")
+    attention = not weights.is_graph_output() and all(is_op(node, *readers) for node in weights.consumers())
+    if not attention or logits.dtype != ir.DataType.FLOAT or not _is_masked(logits, _MASK_REACH):
+        return
+    axes = [attribute(softmax, "axis", -1)]
+    if opset_of(editor.model) >= 18:
+        top = editor.add("ReduceMax", [logits, np.array(axes, np.int64)], softmax)
+    elif opset_of(editor.model) >= 13:
+        top = editor.add("ReduceMax", [logits], softmax, axes=axes)
+    else:
+        return
+    floor = editor.add("Sub", [top, np.array(_LOGIT_FLOOR, np.float32)], softmax)
+    softmax.replace_input_with(0, editor.add("Max", [logits, floor], softmax))
+
+
+def _is_masked(value: ir.Value, reach: int) -> bool:
+    if value.const_value is not None:
+        return value.dtype == ir.DataType.FLOAT and bool(np.any(np.asarray(constant(value)) <= _MASK_VALUE))
+    node = value.producer()
+    if not reach or not is_op(node, "Add", "Mul", "Where", "Expand", "Reshape", "Unsqueeze", "Slice"):
+        return False
+    return any(_is_masked(source, reach - 1) for source in operands(node))

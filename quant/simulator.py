@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,11 +30,10 @@ class Simulator:
         threads: int | None = None,
         count_events: bool = False,
     ) -> None:
-        self._path = Path(path)
         self.device = load_device(device)
-        with self._as_input_error():
+        with _as_input_error():
             self._runtime = Runtime(
-                self._path,
+                path,
                 self.device.arithmetic,
                 self.device.fusion,
                 threads=threads,
@@ -46,7 +44,7 @@ class Simulator:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[np.ndarray]:
         """The named tensors, which may be any in the graph; `None` asks for the model's outputs."""
-        with self._as_input_error():
+        with _as_input_error():
             return self._runtime.run(output_names, input_feed, run_options)
 
     def get_inputs(self) -> Sequence[Any]:
@@ -65,10 +63,10 @@ class Simulator:
         """Saturated pairs and accumulator overflows so far, by node name."""
         return self._runtime.events
 
-    @contextmanager
-    def _as_input_error(self) -> Iterator[None]:
-        try:
-            yield
-        except ModelError as error:
-            message = str(error)
-            raise InputError(message if self._path.name in message else f"{self._path}: {message}") from None
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise InputError(str(error)) from None

@@ -30,12 +30,13 @@ def read_toml(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: is not valid TOML: {error}") from None
     version = table.pop("format_version", FORMAT_VERSION)
-    if type(version) is not int or version != FORMAT_VERSION:
-        newer = type(version) is int and version > FORMAT_VERSION
+    if type(version) is int and version > FORMAT_VERSION:
         raise InputError(
-            f"{path}: has format_version {version!r}, and this release reads {FORMAT_VERSION}"
-            + ("; upgrade quantize-onnx" if newer else "")
+            f"{path}: has format_version {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade quantize-onnx"
         )
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise InputError(f"{path}: format_version must be the number {FORMAT_VERSION}, not {version!r:.60}")
     return table
 
 

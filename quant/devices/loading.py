@@ -16,7 +16,7 @@ from quant.toml_files import build, read_toml, suggestion
 
 DEFAULT_DEVICE = "cpu"
 
-DATA_MOVING_OPS = (*Fusion().moves, "Pad")
+DATA_MOVING_OPS = (*Fusion().moves, "Pad", "SpaceToDepth", "GlobalMaxPool")
 
 # Keys of Fusion that another table already states.
 _STATED_ELSEWHERE = {
@@ -53,7 +53,8 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> tuple[Device, dict[str, 
     if path.resolve() in extended_by:
         raise InputError(f"{path}: extends itself, directly or through another profile")
     own = read_toml(path)
-    base, inherited = None, {}
+    base: Device | None = None
+    inherited: dict[str, Any] = {}
     if isinstance(base_name := own.get("extends"), str):
         try:
             base, inherited = _load(_find(base_name, path.parent), (*extended_by, path.resolve()))

@@ -77,7 +77,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     ("content", "message"),
     [
         (b"format_version = 2", "format_version 2, and this release reads 1; upgrade"),
-        (b'format_version = "1"', "format_version '1'"),
+        (b'format_version = "1"', "must be the number 1, not '1'"),
         ("a = 1".encode("utf-16"), "save it as UTF-8"),
         (b"My profile\na = 1", "not valid TOML.*line 1"),
         (b"a = " + b"[" * 5000, "not valid TOML"),

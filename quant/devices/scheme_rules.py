@@ -1,0 +1,228 @@
+"""Holds a file's scales, zero points and weights against a device's scheme.
+
+Each rule yields a sentence that is the same for every node that breaks it, so that they can be grouped.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.devices.operands import (
+    DEQUANTIZE,
+    INTEGER_OPS,
+    QUANTIZE,
+    WEIGHTED_OPS,
+    Layer,
+    Quantized,
+    read_layer,
+    read_pair_node,
+)
+from quant.devices.profile import Device, Scheme
+from quant.graph.values import constant
+
+_TOLERANCE = 1e-5  # relative; scales are float32, and tools multiply them in different precisions
+_FOUR_BITS = ("int4", "uint4")
+_MIDDLE = {"uint8": 128, "uint16": 32768}
+
+
+def broken_rules(node: ir.Node, device: Device, integer: bool) -> Iterator[str]:
+    """What one node does that the device does not take. `integer`: it runs as an integer kernel."""
+    if (tensor := read_pair_node(node)) is not None:
+        source = tensor.value.producer() if node.op_type == DEQUANTIZE else None
+        checked_at_its_q = source and source.op_type == QUANTIZE and source.inputs[1:] == node.inputs[1:]
+        if not checked_at_its_q:
+            yield from _tensor_rules(tensor, device)
+    elif (layer := read_layer(node)) is not None:
+        if node.op_type in INTEGER_OPS:
+            for operand in filter(None, (*layer.inputs, layer.output)):
+                yield from _tensor_rules(operand, device)
+        if layer.weight is not None:
+            yield from _weight_rules(layer, layer.weight, device, integer)
+        yield from _range_rules(layer, device.scheme)
+        if integer:
+            yield from _kernel_rules(layer, device.scheme)
+        if device.placement.residual == "skip" and _splits_residual(layer):
+            yield "a residual Add takes Q and DQ on its skip branch only, and none after the Conv"
+
+
+def _tensor_rules(tensor: Quantized, device: Device) -> Iterator[str]:
+    scheme, step = device.scheme, tensor.step
+    if tensor.scale is None and "dynamic" not in device.precisions:
+        yield "scales must be constants"
+    signed_scales = tensor.block_size or tensor.dtype in _FOUR_BITS
+    if tensor.scale is not None and step is None and not signed_scales:
+        yield "scales must be positive and finite"
+    if scheme.power_of_two and step is not None and np.any(np.frexp(step)[0] != 0.5):
+        yield "scales must be powers of two"
+    if tensor.stored is None:
+        yield from _activation_rules(tensor, device)
+    elif tensor.dtype == "int32" and scheme.bias == "float":
+        yield "biases must stay in float; int32 cannot be dequantized"
+    elif not tensor.per_tensor and not scheme.per_channel:
+        yield "constants must have one scale for the whole tensor"
+
+
+def _activation_rules(tensor: Quantized, device: Device) -> Iterator[str]:
+    scheme, types, step = device.scheme, device.fusion.activation_types, tensor.step
+    if _is_table_row(tensor.value):
+        return
+    if tensor.dtype not in (*types, None):
+        yield f"activations must be {' or '.join(types)}, not {tensor.dtype}"
+        return
+    if not tensor.per_tensor:
+        yield "activations must have one scale for the whole tensor"
+    if scheme.symmetric_activations and not _is_symmetric(tensor):
+        yield f"activations must be symmetric, with zero point {_MIDDLE.get(tensor.dtype or '', 0)}"
+    steps = 65535 if tensor.dtype in ("uint16", "int16") else 255
+    if step is not None and step.min() * steps < scheme.min_range * (1 - _TOLERANCE):
+        yield f"an activation's range must be at least {scheme.min_range:g}"
+
+
+def _weight_rules(layer: Layer, weight: Quantized, device: Device, integer: bool) -> Iterator[str]:
+    scheme, op_type = device.scheme, layer.op_type
+    four_bits = weight.dtype in _FOUR_BITS
+    if weight.block_size or four_bits:
+        if not device.runs(op_type, "w4" if four_bits else "w8"):
+            yield f"{op_type} does not take {'4-bit weights' if four_bits else 'weights in blocks'}"
+        return
+    if not weight.per_tensor and scheme.per_channel:
+        if op_type not in scheme.per_channel:
+            yield f"{op_type} weights must have one scale for the whole tensor"
+        elif not _scales_follow_outputs(layer, weight):
+            yield f"{op_type} weights must have their scales along the output channels"
+    if op_type not in WEIGHTED_OPS:
+        return
+    if weight.dtype not in ("int8", "uint8", None):
+        yield f"weights must have 8 bits, not be {weight.dtype}"
+    elif weight.dtype == "uint8" or not _is_symmetric(weight):
+        if scheme.asymmetric_weights == "none":
+            yield "weights must be int8 with zero point 0"
+        elif scheme.asymmetric_weights == "per-tensor" and not weight.per_tensor:
+            yield "per-channel weights must be int8 with zero point 0"
+    if integer and weight.dtype == "int8" and (scheme.narrow_weights or scheme.pair_limit):
+        integers = _integers(weight)
+        if scheme.narrow_weights and np.any(integers == -128):
+            yield "weights must lie in [-127, 127]"
+        if scheme.pair_limit and _can_saturate(layer, integers, device):
+            yield "neighbouring weights must not sum past 128, or their products saturate without VNNI"
+
+
+def _range_rules(layer: Layer, scheme: Scheme) -> Iterator[str]:
+    output, op_type = layer.output, layer.op_type
+    if output is None or output.step is None or output.zero_point is None:
+        return
+    wide = output.dtype in ("uint16", "int16")
+    if fixed := (scheme.fixed_ranges_16 if wide else scheme.fixed_ranges).get(op_type):
+        scale, zero_point = fixed
+        if not np.allclose(output.step, scale, _TOLERANCE, 0) or np.any(output.zero_point != zero_point):
+            yield f"{op_type} must write scale {scale:g} and zero point {zero_point}"
+    if op_type in scheme.shared_scale and not all(
+        np.array_equal(operand.step, output.step) and np.all(operand.zero_point == output.zero_point)  # type: ignore[arg-type]
+        for operand in filter(None, layer.inputs)
+    ):
+        yield f"{op_type} must have one scale and zero point over its inputs and output"
+
+
+def _kernel_rules(layer: Layer, scheme: Scheme) -> Iterator[str]:
+    """The limits of an integer kernel with two operands on how their scales relate."""
+    op_type = layer.op_type
+    if len(layer.inputs) < 2 or (first := layer.inputs[0]) is None or (second := layer.inputs[1]) is None:
+        return
+    product_of_activations = op_type in ("MatMul", "Gemm") and layer.weight is None
+    if scheme.symmetric_products and product_of_activations and not all(map(_is_symmetric, (first, second))):
+        yield f"both inputs must be symmetric in a {op_type} of two activations"
+    if first.step is None or second.step is None or not first.per_tensor:
+        return
+    product = first.step * second.step  # [output channels or 1]
+    bias = layer.bias
+    if bias is not None and bias.dtype == "int32" and bias.step is not None and not scheme.power_of_two:
+        sizes_fit = bias.step.size == product.size or 1 in (bias.step.size, product.size)
+        if not sizes_fit or not np.allclose(bias.step, product, _TOLERANCE, 0):
+            yield "a bias's scale must be the input's times the weight's"
+    if op_type == "Add" and scheme.max_add_spread is not None:
+        spread = scheme.max_add_spread
+        if not _within(first.step / second.step, (-spread, spread)):
+            yield f"the input scales of an Add must be at most {spread} octaves apart"
+    if layer.output is None or layer.output.step is None:
+        return
+    weighted_shift = None if scheme.max_shift is None else (0, scheme.max_shift)
+    bounds = {"Add": scheme.add_shift, "Mul": scheme.mul_shift, **dict.fromkeys(WEIGHTED_OPS, weighted_shift)}
+    accumulator_step = np.maximum(first.step, second.step) if op_type == "Add" else product
+    if (shift := bounds.get(op_type)) and not _within(layer.output.step[0] / accumulator_step, shift):
+        yield f"{op_type} must shift its result right by {shift[0]} to {shift[1]} bits"
+
+
+def _within(ratios: np.ndarray, octaves: tuple[int, int]) -> bool:
+    exponents = np.log2(ratios)
+    return bool(np.all((exponents >= octaves[0] - _TOLERANCE) & (exponents <= octaves[1] + _TOLERANCE)))
+
+
+def _is_symmetric(tensor: Quantized) -> bool:
+    return bool(np.all(tensor.zero_point == _MIDDLE.get(tensor.dtype or "", 0)))
+
+
+def _is_table_row(value: ir.Value) -> bool:
+    """Rows looked up in a stored table are weights, though they are not constant."""
+    producer = value.producer()
+    table = producer.inputs[0] if producer is not None and producer.op_type == "Gather" else None
+    return table is not None and table.const_value is not None
+
+
+def _scales_follow_outputs(layer: Layer, weight: Quantized) -> bool:
+    shape = weight.stored.shape if weight.stored is not None else None
+    if weight.axis is None or not shape or layer.op_type == "Gather":
+        return True
+    gemm_axis = 0 if layer.node.attributes.get_int("transB", 0) else 1
+    wanted = {"Conv": 0, "ConvTranspose": 1, "Gemm": gemm_axis}.get(layer.op_type, -1)
+    return (weight.axis - wanted) % len(shape) == 0
+
+
+def _integers(weight: Quantized) -> np.ndarray:
+    """A weight's stored integers, rounding them here if the file leaves that to a Q node."""
+    stored = constant(weight.stored) if weight.stored is not None else None
+    if stored is None or (weight.stored is not weight.value and weight.step is None):
+        return np.zeros((0, 0), np.int8)
+    if weight.stored is weight.value:
+        return stored
+    along_axis = [-1 if (axis - (weight.axis or 0)) % stored.ndim == 0 else 1 for axis in range(stored.ndim)]
+    step, zero_point = np.reshape(weight.scale, along_axis), np.reshape(weight.zero_point, along_axis)  # type: ignore[arg-type]
+    return (np.rint(stored / step) + zero_point).clip(-128, 127).astype(np.int8)
+
+
+def _can_saturate(layer: Layer, weights: np.ndarray, device: Device) -> bool:
+    """Whether some uint8 input takes a pair of products past 16 bits."""
+    data, attributes = layer.inputs[0], layer.node.attributes
+    in_operator_form = layer.node.op_type in INTEGER_OPS
+    stays_signed = in_operator_form or not device.fusion.signed_to_unsigned
+    if data is None and not in_operator_form:  # weights only
+        return False
+    if not weights.size or (data is not None and data.dtype == "int8" and stays_signed):
+        return False
+    if layer.op_type == "Conv":
+        if weights.shape[1] == 1 and 1 < len(weights) == attributes.get_int("group", 1):
+            return False  # the depthwise kernel is exact
+        summed_last = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)  # [outputs, taps * channels]
+    elif layer.op_type == "ConvTranspose":
+        return False
+    else:
+        transposed = attributes.get_int("transB", 0)
+        summed_last = weights if transposed or weights.ndim == 1 else weights.swapaxes(-1, -2)
+    odd = summed_last[..., 1::2].astype(np.int16)
+    return bool(np.any(np.abs(summed_last[..., : 2 * odd.shape[-1] : 2] + odd) > 128))
+
+
+def _splits_residual(layer: Layer) -> bool:
+    """Both inputs of an Add are quantized, and one comes from a Conv that feeds nothing else."""
+    if layer.node.op_type != "Add" or not all(operand and operand.stored is None for operand in layer.inputs):
+        return False
+    return any(_chain_before(value) == [DEQUANTIZE, QUANTIZE, "Conv"] for value in layer.node.inputs)
+
+
+def _chain_before(value: ir.Value | None) -> list[str]:
+    """Up to three op types, going back from a tensor while each result has a single reader."""
+    chain: list[str] = []
+    while len(chain) < 3 and value is not None and len(value.uses()) == 1 and (node := value.producer()):
+        chain.append(node.op_type)
+        value = node.inputs[0] if node.inputs else None
+    return chain

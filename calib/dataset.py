@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from calib.batching import Batch, Batching
-from calib.inputs import InputSpec, conform
+from calib.errors import DataError
+from calib.inputs import InputSpec, conform, expected
 from calib.sources.base import InMemory, Samples
 
 
@@ -62,6 +63,9 @@ class Dataset:
     def _sample(self, index: int) -> Batch:
         name = self.samples.name(index)
         feed = conform(self.samples.read(index), self.inputs, name)
+        if self.batching.fixed and len({len(feed[key]) for key in self.batching.stacked}) > 1:
+            held = ", ".join(str(list(array.shape)) for array in feed.values())
+            raise DataError(f"{name}: has shapes {held}; {expected(self.inputs)}")
         return Batch(feed, (name,), None if self.labels is None else self.labels[index])
 
 

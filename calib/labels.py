@@ -15,7 +15,8 @@ from calib.sources.tensor_files import map_npy
 from calib.tables import HEADER_ROWS, Row, read_table
 
 _HEADERS = ("label", "labels", "label_id", "class_id", "class_index", "class", "target", "category", "y")
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,9})([.,]0{1,2})?")
+# As spreadsheets write them: 7, 7.0, 7,00 or 7.0E+00. "1,000" is ambiguous, and is left out.
+_NUMBER = re.compile(r"\+?\d{1,9}([.,]0{1,2}|([.,]\d+)?[eE]\+?0?\d)?")
 
 
 def read_labels(given: Any, count: int, files: Sequence[Path] | None, partial: bool) -> list[np.ndarray]:
@@ -54,29 +55,27 @@ def from_folders(root: Path, files: Sequence[Path]) -> list[np.ndarray] | None:
 
 def _numbered(names: Sequence[str]) -> np.ndarray:
     """Class numbers as they are written, or else each name's place in sorted order."""
-    numbers = [match for name in names if (match := _WHOLE_NUMBER.fullmatch(name))]
-    if len(numbers) == len(names):
-        return np.array([int(match[1]) for match in numbers], np.int64)
-    return np.unique(names, return_inverse=True)[1].astype(np.int64)
+    numbers = [_whole_number(name) for name in names]
+    if None not in numbers:
+        return np.array(numbers, np.int64)
+    composed = [unicodedata.normalize("NFC", name) for name in names]
+    return np.unique(composed, return_inverse=True)[1].astype(np.int64)
+
+
+def _whole_number(text: str) -> int | None:
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    return int(number) if number is not None and number.is_integer() else None
 
 
 def _from_table(path: Path, count: int, files: Sequence[Path] | None) -> np.ndarray:
     rows = read_table(path, _HEADERS)
     if not rows:
         raise DataError(f"{path}: holds no labels")
-    column, start = _header(rows)
     finder = _Finder(files or ())
-    file_column = next(
-        (
-            at
-            for _, cells in rows[start:]
-            for at, cell in enumerate(cells)
-            if at != column and finder.names(cell)
-        ),
-        None,
-    )
+    column, start = _header(rows, finder)
+    file_column = finder.column(rows[start:], column)
     if file_column is None:
-        if files and any("." in cell and cell[-1].isalpha() for cell in rows[-1][1]):
+        if files and len(rows) > start and sum(map(bool, rows[-1][1])) > 1:
             raise DataError(f"{path}: names none of the samples, such as {files[0].name}")
         if column is None and len(rows[-1][1]) > 1:
             raise DataError(f"{path}: cannot tell which column holds the class; head it 'label'")
@@ -104,24 +103,23 @@ def _from_table(path: Path, count: int, files: Sequence[Path] | None) -> np.ndar
     return finder.match(rows, file_column, _classes(rows, column, path), path)
 
 
-def _header(rows: Sequence[Row]) -> tuple[int | None, int]:
-    """The class column and the first row under the header. A title may say "labels" too, but is narrower."""
+def _header(rows: Sequence[Row], finder: "_Finder") -> tuple[int | None, int]:
+    """The class column and the first row under the header.
+
+    A title may say "labels" too, but is narrower. A class may be called "target", but recurs or has a file.
+    """
     found = [
         (sum(map(bool, cells)), at, -_HEADERS.index(name), column)
         for at, (_, cells) in enumerate(rows[:HEADER_ROWS])
         for column, cell in enumerate(cells)
         if (name := re.sub("[ -]", "_", cell.casefold())) in _HEADERS
-        and (at == 0 or not _recurs(cell, column, rows))
+        and sum(_cell(others, column) == cell for _, others in rows) == 1
+        and not any("." in other and finder.names(other) for other in cells)
     ]
     if not found or max(found)[0] < min(2, sum(map(bool, rows[len(rows) // 2][1]))):
         return None, 0
     _, at, _, column = max(found)
     return column, at + 1
-
-
-def _recurs(cell: str, column: int, rows: Sequence[Row]) -> bool:
-    """Whether this is a class that happens to be called "target" or "y"."""
-    return sum(_cell(cells, column) == cell for _, cells in rows) > 1
 
 
 def _cell(cells: Sequence[str], column: int) -> str:
@@ -131,9 +129,15 @@ def _cell(cells: Sequence[str], column: int) -> str:
 def _classes(rows: Sequence[Row], column: int, path: Path) -> np.ndarray:
     names = [_cell(cells, column) for _, cells in rows]
     numeric = 2 * sum(bool(re.fullmatch(r"[-+0-9.,eE% ]*[0-9]%?", name)) for name in names) >= len(names)
+    spellings: dict[str, str] = {}
     for (line, _), name in zip(rows, names, strict=True):
-        if not name or (numeric and not _WHOLE_NUMBER.fullmatch(name)):
+        if not name or (numeric and _whole_number(name) is None):
             raise DataError(f"{path}, line {line}: {name!r} is not a class; write a whole number from 0 up")
+        # A second spelling would become a class of its own and renumber those after it.
+        name = unicodedata.normalize("NFC", name)
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name and len(name) > 1 and not numeric:
+            raise DataError(f"{path}, line {line}: {name!r} is spelled {other!r} above; write it one way")
     return _numbered(names)
 
 
@@ -149,8 +153,16 @@ class _Finder:
                     self.by_ending[parts[start:]].append(index)
 
     def names(self, cell: str) -> bool:
-        """Whether the cell names a file. A bare number could as well be a class, so it does not."""
-        return not cell.isdigit() and _parts(cell)[-1:] in self.by_ending
+        return _parts(cell)[-1:] in self.by_ending
+
+    def column(self, rows: Sequence[Row], class_column: int | None) -> int | None:
+        """The column that names the files. Bare numbers could be classes, so they need a header."""
+        for numbers in (False, True)[: 1 if class_column is None else 2]:
+            for _, cells in rows:
+                for at, cell in enumerate(cells):
+                    if at != class_column and cell.isdigit() == numbers and self.names(cell):
+                        return at
+        return None
 
     def match(self, rows: Sequence[Row], column: int, classes: np.ndarray, path: Path) -> np.ndarray:
         claims: list[list[tuple[int, int, int]]] = [[] for _ in self.files]  # parts matched, class, line

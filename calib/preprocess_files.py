@@ -10,11 +10,10 @@ from typing import Any, get_args, get_type_hints
 from PIL import Image
 
 from calib.errors import DataError, blaming
-from calib.preprocessing import Preprocess
+from calib.preprocessing import MAX_SIDE, Preprocess
 from calib.tables import read_text
 
 FORMAT_VERSION = 1
-MAX_SIDE = 8192
 
 
 def choices(presets: Path | None) -> str:
@@ -36,6 +35,8 @@ def load_preprocess(choice: str | Path, presets: Path | None) -> Preprocess:
     version = table.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise DataError(f"{path}: has format_version {version!r} and this release reads {FORMAT_VERSION}")
+    if not table:
+        raise DataError(f"{path}: holds no settings")
     return _build(table, path)
 
 
@@ -109,7 +110,7 @@ def _from_hugging_face(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return table
 
 
-def _sides(size: Any) -> list[int]:
+def _sides(size: Any) -> list[Any]:
     if not isinstance(size, Mapping):
         return size if isinstance(size, list) else [size, size]
     if "height" in size:

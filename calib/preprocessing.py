@@ -11,6 +11,7 @@ from PIL import Image
 
 from calib.inputs import InputSpec
 
+MAX_SIDE = 8192
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -46,7 +47,9 @@ class Preprocess:
             for values in (self.mean, self.std)
         )
         planes = pixels.transpose(2, 0, 1).astype(np.float32, order="C")  # [channels, height, width]
-        planes = (planes * np.float32(self.scale) - mean) / std
+        planes *= self.scale
+        planes -= mean
+        planes /= std
         tensor = planes.transpose(1, 2, 0) if channels_last else planes
         return tensor[0] if len(sizes) == 2 else tensor[None] if len(sizes) == 4 else tensor
 
@@ -58,6 +61,10 @@ class Preprocess:
             height or max(1, round(photo.height * zoom)),
             width or max(1, round(photo.width * zoom)),
         )
+        if height * width > MAX_SIDE**2:
+            raise ValueError(
+                f"the input would be {height} x {width}, over {MAX_SIDE} x {MAX_SIDE}; set a size"
+            )
         method = Image.Resampling[self.interpolation.upper()]
         if self.resize == "letterbox":
             zoom = min(width / photo.width, height / photo.height)

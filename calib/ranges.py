@@ -8,7 +8,6 @@ With step = (high - low) / (levels - 1), over the values that are not exactly ze
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -56,7 +55,8 @@ class _Histogram:
 
     def integral(self, term: np.ndarray | float) -> Callable[[np.ndarray], np.ndarray]:
         """The function of x that sums a term, given for each bin, over the values below x."""
-        return partial(np.interp, xp=self.edges, fp=np.concatenate([[0], np.cumsum(self.counts * term)]))
+        sums = np.concatenate([[0], np.cumsum(self.counts * term)])
+        return lambda x: np.interp(x, self.edges, sums)
 
     def without_tails(self, share: float) -> Range:
         tail = share * self.total

@@ -44,8 +44,9 @@ def read_table(path: Path, header_names: Collection[str] = ()) -> list[Row]:
         separator = "\0"
     # In tab-separated data sets a quote is part of the text, unless a spreadsheet wrapped the cell in a pair.
     bare = separator == "\t" or path.suffix.lower() == ".tsv"
-    quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, quotechar=None if bare else '"', skipinitialspace=True
+    )
     with blaming(path, "is not a readable table"):
         rows = [
             (reader.line_num, [_unwrapped(c.strip()) if bare else c.strip() for c in cells])

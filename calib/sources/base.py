@@ -4,14 +4,30 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from calib.inputs import InputSpec, to_array
+
 LABEL_KEYS = ("label", "labels")
+
+
+def label_key(keys: Collection[str], inputs: Sequence[InputSpec]) -> str | None:
+    names = {spec.name for spec in inputs}
+    return next((key for key in keys if str(key).lower() in LABEL_KEYS and key not in names), None)
+
+
+def stored_label(target: Any) -> np.ndarray | None:
+    """A target that came with a sample, if it is one class for each row. Boxes and the like are ignored."""
+    try:
+        array = to_array(target)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return np.array(array) if array.dtype.kind in "iu" and array.shape[1:] in ((), (1,)) else None
 
 
 class Samples(ABC):

@@ -14,10 +14,14 @@ def list_files(folder: Path) -> tuple[list[Path], int]:
         raise DataError(f"{error.filename}: cannot be read: {error.strerror}")
 
     visible, hidden = [], 0
+    seen = {*folder.resolve().parents}
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
-        # A link back to a folder above would be followed for ever.
-        folders[:] = [name for name in folders if not here.resolve().is_relative_to((here / name).resolve())]
+        folders.sort()
+        if here.resolve() in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(here.resolve())
         if any(map(_is_hidden, here.relative_to(folder).parts)):
             hidden += len(files)
         else:

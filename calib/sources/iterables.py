@@ -1,7 +1,7 @@
 """Samples from Python objects, copied to a temporary file so that they can be read again in any order."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from calib.batching import Batching
 from calib.errors import DataError, blaming
 from calib.inputs import InputSpec, by_input, conform, to_array
-from calib.sources.base import Samples, Scratch
-from calib.sources.tensor_files import label_key
+from calib.sources.base import Samples, Scratch, label_key, stored_label
 
 MAX_SAMPLES = 1_000_000  # stops an endless generator
 
@@ -34,7 +33,7 @@ class Spool(Samples):
 
     def __init__(
         self,
-        items: Iterable[Any],
+        source: Any,
         inputs: Sequence[InputSpec],
         prepare: Callable[[Any, str], Any],
         limit: int | None,
@@ -46,7 +45,7 @@ class Spool(Samples):
         with blaming(self.scratch.path, "cannot keep a copy of the samples"):
             file = (self.scratch.path / "samples").open("wb", buffering=0)
         with file:
-            for name, sample, label in itertools.islice(_samples(items, inputs, prepare), limit):
+            for name, sample, label in itertools.islice(_samples(source, inputs, prepare), limit):
                 if len(self) == MAX_SAMPLES:
                     raise DataError(f"the data has over {MAX_SAMPLES:,} samples; say how many to use")
                 self.names.append(name)
@@ -55,7 +54,7 @@ class Spool(Samples):
                     for array in conform(sample, inputs, name).values():
                         np.save(file, array, allow_pickle=False)
                 if label is not None:
-                    labels.append(np.array(label))
+                    labels.append(label)
         self.labels = labels if len(labels) == len(self) else None
 
     def __len__(self) -> int:
@@ -71,20 +70,20 @@ class Spool(Samples):
 
 
 def _samples(
-    items: Iterable[Any], inputs: Sequence[InputSpec], prepare: Callable[[Any, str], Any]
+    source: Any, inputs: Sequence[InputSpec], prepare: Callable[[Any, str], Any]
 ) -> Iterator[tuple[str, Any, np.ndarray | None]]:
-    """Name, sample and label. A batch of another size than the model's fixed one is cut into rows."""
+    """Name, sample and label. A DataLoader's batches are cut into rows, as is any the model cannot take."""
+    from_loader = getattr(source, "batch_sampler", None) is not None
     batching = Batching.of(inputs, None, {})
     leader = next((spec for spec in inputs if spec.name in batching.stacked), None)
-    for number, item in enumerate(items):
+    for number, item in enumerate(items_of(source)):
         name = f"sample {number}"
         sample, label = _without_label(item, inputs)
         with blaming(name, "is not made of arrays"):
             arrays = {key: to_array(v) for key, v in by_input(prepare(sample, name), inputs, name).items()}
-        rows = 0
-        if leader and batching.fixed and arrays[leader.name].ndim == len(leader.sizes):
-            rows = len(arrays[leader.name])
-        if rows in (0, 1, batching.size) or any(arrays[key].shape[:1] != (rows,) for key in batching.stacked):
+        rows = len(arrays[leader.name]) if leader and arrays[leader.name].ndim == len(leader.sizes) else 1
+        is_batch = rows > 1 and all(arrays[key].shape[:1] == (rows,) for key in batching.stacked)
+        if not (is_batch and (from_loader or (batching.fixed and rows != batching.size))):
             yield name, arrays, label
             continue
         for row in range(rows):
@@ -100,14 +99,14 @@ def _without_label(item: Any, inputs: Sequence[InputSpec]) -> tuple[Any, np.ndar
     """An item is a sample, or a sample and then its target, nested or flat."""
     if isinstance(item, Mapping):
         key = label_key(item, inputs)
-        return item, None if key is None else _label(item[key])
+        return item, None if key is None else stored_label(item[key])
     if not isinstance(item, tuple | list) or (len(inputs) == 1 and _is_numbers(item)):
         return item, None
     nested = len(item) in (1, 2) and isinstance(item[0], Mapping | tuple | list) and not _is_numbers(item[0])
     if nested:
-        return _without_label(item[0], inputs)[0], _label(item[1]) if len(item) == 2 else None
+        return _without_label(item[0], inputs)[0], stored_label(item[1]) if len(item) == 2 else None
     if len(item) == len(inputs) + 1:
-        return tuple(item[:-1]), _label(item[-1])
+        return tuple(item[:-1]), stored_label(item[-1])
     return tuple(item), None
 
 
@@ -116,12 +115,3 @@ def _is_numbers(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_numbers, value))
     return isinstance(value, int | float)
-
-
-def _label(target: Any) -> np.ndarray | None:
-    """The target if it is one class for each row. Boxes, masks and the like are of no use here."""
-    try:
-        array = to_array(target)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "iu" and array.shape[1:] in ((), (1,)) else None

@@ -1,7 +1,8 @@
-"""Decoding photos, whatever their format and colour mode."""
+"""Photos as samples, whatever their format and colour mode."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,68 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from calib.errors import DataError, blaming
-from calib.inputs import to_array
+from calib.functions import load_function
+from calib.inputs import InputSpec, expected, to_array
+from calib.options import DataOptions
+from calib.preprocess_files import choices, load_preprocess
+from calib.sources.base import LABEL_KEYS, Samples
 
 MAX_PIXELS = 150_000_000
 # Pillow knows these but has no decoder of its own for them.
 _NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 
 
-def photo_suffixes() -> set[str]:
+class PhotoReader:
+    """Decodes a photo and applies the user's preprocessing."""
+
+    def __init__(self, inputs: Sequence[InputSpec], options: DataOptions) -> None:
+        self.inputs, self.options = inputs, options
+        choice = options.preprocess or ""
+        self.function: Callable[..., Any]
+        if callable(choice):
+            self.function = choice
+        elif ".py:" in str(choice) or str(choice).endswith(".py"):
+            self.function = load_function(str(choice))
+        elif len(inputs) > 1 or (inputs[0].shape is not None and len(inputs[0].shape) not in (2, 3, 4)):
+            raise DataError(
+                f"--preprocess {choice} makes one image tensor, but {expected(inputs)}; use file.py:function"
+            )
+        else:
+            self.function = partial(load_preprocess(choice, options.presets).apply, spec=inputs[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.inputs, self.options)  # a user's file is loaded again, not pickled
+
+    def __call__(self, sample: Any, name: str | None = None) -> Any:
+        photo = to_photo(sample, name or str(sample))
+        with blaming(name or sample, "preprocessing failed"):
+            return self.function(photo)
+
+
+class Pixels(Samples):
+    """Stored uint8 arrays, read as photos."""
+
+    def __init__(self, arrays: Samples, inputs: Sequence[InputSpec], options: DataOptions) -> None:
+        self.arrays, self.reader, self.labels = arrays, PhotoReader(inputs, options), arrays.labels
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def name(self, index: int) -> str:
+        return self.arrays.name(index)
+
+    def read(self, index: int) -> Any:
+        sample = self.arrays.read(index)
+        if isinstance(sample, Mapping):
+            sample = tuple(array for key, array in sample.items() if key.lower() not in LABEL_KEYS)
+        return self.reader(sample, self.name(index))
+
+
+def needs_preprocess(subject: str, options: DataOptions) -> DataError:
+    return DataError(f"{subject} need --preprocess, as the model was trained: {choices(options.presets)}")
+
+
+def suffixes() -> set[str]:
     known = Image.registered_extensions()
     return {suffix for suffix, kind in known.items() if kind == "MPO" or kind in _formats()}
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from calib.errors import DataError
 from calib.inputs import InputSpec, by_input, expected, to_array
-from calib.sources.base import Samples, Scratch
-from calib.sources.tensor_files import MAX_STACK_BYTES, label_key, map_npy, open_npz, unnamed_in_order
+from calib.sources.base import Samples, Scratch, label_key, stored_label
+from calib.sources.tensor_files import MAX_STACK_BYTES, map_npy, open_npz, unnamed_in_order
 
 
 class Stack(Samples):
@@ -26,7 +26,7 @@ class Stack(Samples):
     ) -> None:
         self.source, self.scratch = source, scratch
         key = label_key(arrays, inputs) if isinstance(arrays, Mapping) else None
-        labels = None if key is None else np.atleast_1d(np.array(_opened(arrays[key])))
+        labels = None if key is None else stored_label(np.atleast_1d(_opened(arrays[key])))
         if isinstance(arrays, Mapping):
             arrays = {name: array for name, array in arrays.items() if name != key}
             arrays = tuple(arrays.values()) if pixels and len(arrays) == 1 else unnamed_in_order(arrays)

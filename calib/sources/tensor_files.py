@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from calib.errors import DataError, blaming
 from calib.inputs import InputSpec, expected
-from calib.sources.base import LABEL_KEYS
+from calib.sources.base import label_key, stored_label
 
 MAX_SAMPLE_BYTES = 2 << 30
 MAX_STACK_BYTES = 64 << 30
@@ -38,11 +38,6 @@ def open_npz(path: Path, limit: int) -> Iterator[dict[str, IO[bytes]]]:
         yield {member.filename.removesuffix(".npy"): archive.open(member) for member in members}
 
 
-def label_key(keys: Collection[str], inputs: Sequence[InputSpec]) -> str | None:
-    names = {spec.name for spec in inputs}
-    return next((key for key in keys if str(key).lower() in LABEL_KEYS and key not in names), None)
-
-
 def unnamed_in_order(arrays: Mapping[str, Any]) -> Any:
     """The arrays as a tuple if they were saved without names, as `numpy.savez(file, a, b)` does."""
     keys = [f"arr_{number}" for number in range(len(arrays))]
@@ -61,7 +56,7 @@ def read_stored_label(path: Path, inputs: Sequence[InputSpec]) -> np.ndarray | N
         return None
     with open_npz(path, MAX_SAMPLE_BYTES) as streams:
         key = label_key(streams, inputs)
-        return None if key is None else np.lib.format.read_array(streams[key])
+        return None if key is None else stored_label(np.lib.format.read_array(streams[key]))
 
 
 def read_test_data(folder: Path, inputs: Sequence[InputSpec]) -> Any:

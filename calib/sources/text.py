@@ -95,7 +95,9 @@ class Texts(Samples):
     def read(self, index: int) -> Feed:
         name, text = self.texts[index]
         with blaming(name, "cannot be tokenized"):
-            ids = self.encoder.tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * self.encoder.length]).ids
+            ids = self.encoder.tokenizer.encode(
+                text.strip()[: _CHARACTERS_PER_TOKEN * self.encoder.length]
+            ).ids
         if not ids:
             raise DataError(f"{name}: gives no tokens")
         return self.encoder.feed(ids)

@@ -35,17 +35,19 @@ def _find(names: Sequence[str], column: str | None) -> int | None:
 
 
 def _no_column(where: object, names: Sequence[str], column: str | None) -> DataError:
-    wanted = f"no column '{column}'" if column else "no column named " + " or ".join(_USUAL_COLUMNS)
+    wanted = f"no column '{column}'" if column else "no 'text' column"
     held = ", ".join(repr(name[:40]) for name in names[:12])
     return DataError(f"{where}: has {wanted}; choose one of {held} with --text-column")
 
 
 def _from_table(path: Path, column: str | None) -> list[tuple[int, str]]:
     rows = read_table(path, _wanted(column))
+    if not rows:
+        return []
     top = [cells for _, cells in rows[:HEADER_ROWS]]
     headers = [(at, found) for at, cells in enumerate(top) if (found := _find(cells, column)) is not None]
     if not headers:
-        raise _no_column(path, max(top, key=lambda cells: sum(map(bool, cells)), default=[]), column)
+        raise _no_column(path, max(top, key=lambda cells: sum(map(bool, cells))), column)
     start, position = max(headers, key=lambda header: sum(map(bool, top[header[0]])))
     for line, cells in rows[start + 1 :]:
         if any(cells[len(top[start]) :]):
@@ -64,5 +66,5 @@ def _from_record(line: str, column: str | None, where: str) -> str:
             raise _no_column(where, list(record), column)
         record = list(record.values())[position]
     if not isinstance(record, str | None):
-        raise DataError(f"{where}: holds a {type(record).__name__} where text is expected")
+        raise DataError(f"{where}: holds {json.dumps(record)[:40]} where text is expected")
     return record or ""

@@ -1,0 +1,113 @@
+import pickle
+
+import numpy as np
+import pytest
+
+from calib import DataError, DataOptions, InputSpec, open_dataset
+
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "a", "b", "c", ",", '"']
+
+
+def per_token(*names, length="tokens"):
+    return [InputSpec(name, np.dtype("q"), ("batch", length)) for name in names]
+
+
+ENCODER = per_token("input_ids", "attention_mask", "token_type_ids")
+DECODER = [
+    *per_token("input_ids", "attention_mask", "position_ids"),
+    InputSpec("past_key_values.0.key", np.dtype("f"), ("batch", 3, "past", 4)),
+    InputSpec("use_cache_branch", np.dtype("?"), (1,)),
+]
+
+
+def opened(folder, name, text, inputs=ENCODER, template="[CLS] $A [SEP]", model=None, **options):
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(model or tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    special = [("[CLS]", 1), ("[SEP]", 2)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / name).write_bytes(text.encode())
+    return open_dataset(folder / name, inputs, DataOptions(tokenizer=folder / "tokenizer.json", **options))
+
+
+def texts_of(dataset):
+    feeds = [batch.feed for batch in dataset]
+    rows = [feed["input_ids"][feed["attention_mask"] == 1] for feed in feeds]
+    return ["".join(WORDS[token] for token in row[1:-1]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.txt", '\ufeffa, b\r\n\r\n" c\r\n'),
+        ("t.csv", 'id,text\n1,"a, b"\n2,""" c"\n'),
+        ("t.CSV", 'Text\nExported on 1 May\n\nId;Text\r\n1;a, b\r\n;\r\n2;""" c"\r\n'),
+        ("t.csv", 'text\na, b\n""" c"\n'),
+        ("t.tsv", 'sentence\tlabel\na, b\t1\n" c\t0\n'),
+        ("t.tsv", 'sentence\tlabel\n"a, b"\t1\n""" c"\t0\n'),
+        ("t.jsonl", '\ufeff{"text": "a, b"}\n\n{"id": 2, "text": "\\" c"}\n'),
+    ],
+)
+def test_text_as_people_save_it(tmp_path, name, text):
+    assert texts_of(opened(tmp_path, name, text)) == ["a,b", '"c']
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", "question,answer\na,b\n", "'question', 'answer' with --text-column"),
+        ("t.csv", "id,text\n1,a, b\n", "line 2: has more cells"),
+        ("t.jsonl", '{"text": "a"}\n{"text": \n', "line 2: is not valid JSON"),
+        ("t.jsonl", '{"text": 5}\n', "line 1: holds 5 where text"),
+        ("t.txt", "\n \n", "no samples"),
+    ],
+)
+def test_bad_text_files_name_the_cause(tmp_path, name, text, cause):
+    with pytest.raises(DataError, match=cause):
+        opened(tmp_path, name, text)
+
+
+def test_one_table_gives_a_chosen_column_and_the_labels(tmp_path):
+    options = {"text_column": "Answer", "labels": tmp_path / "t.csv"}
+    dataset = opened(tmp_path, "t.csv", 'answer,label\n"a, b",1\nc,0\n', **options)
+    assert texts_of(pickle.loads(pickle.dumps(dataset))) == ["a,b", "c"] and dataset.is_text
+    assert [batch.labels.item() for batch in dataset] == [1, 0]
+
+
+def test_batches_are_padded_and_long_texts_cut(tmp_path):
+    (batch,) = opened(tmp_path, "t.txt", "a\n" + "b " * 50, batch_size=2, max_tokens=10)
+    assert batch.feed["input_ids"].tolist() == [[1, 4, 2] + [3] * 7, [1] + [5] * 8 + [2]]
+    assert batch.feed["attention_mask"].tolist() == [[1] * 3 + [0] * 7, [1] * 10]
+    assert np.array_equal(batch.feed["token_type_ids"], np.zeros((2, 10)))
+
+
+def test_a_fixed_length_is_met(tmp_path):
+    dataset = opened(tmp_path, "t.txt", "a\nb b b b b b", per_token("ids", "mask", length=5))
+    assert [batch.feed["ids"].tolist() for batch in dataset] == [[[1, 4, 2, 3, 3]], [[1, 5, 5, 5, 2]]]
+
+
+def test_a_decoder_gets_windows_and_an_empty_cache(tmp_path):
+    (batch,) = opened(tmp_path, "t.txt", "a b\nc a b\nc a", DECODER, "[CLS] $A", max_tokens=4, batch_size=2)
+    assert batch.feed["input_ids"].tolist() == [[1, 4, 5, 6]] * 2
+    assert batch.feed["position_ids"].tolist() == [[0, 1, 2, 3]] * 2 and batch.feed["attention_mask"].all()
+    assert batch.feed["past_key_values.0.key"].shape == (2, 3, 0, 4)
+    assert batch.feed["use_cache_branch"].tolist() == [False]
+
+
+def test_a_decoder_without_a_cache_is_known_by_its_tokenizer(tmp_path):
+    bpe = tokenizers.models.BPE({"a": 0, "b": 1}, [])
+    dataset = opened(tmp_path, "t.txt", "a b\n" * 40_000, per_token("input_ids"), "$A", bpe, max_tokens=100)
+    assert len(dataset) == 800
+    assert all(batch.feed["input_ids"].tolist() == [[0, 1] * 50] for batch in dataset)
+
+
+def test_text_needs_a_tokenizer_and_a_model_that_takes_it(tmp_path):
+    with pytest.raises(DataError, match="'pixels' float32"):
+        opened(tmp_path, "t.txt", "a", [InputSpec("pixels", np.dtype("f"), (1, 3))])
+    with pytest.raises(DataError, match="needs --tokenizer"):
+        open_dataset(tmp_path / "t.txt", ENCODER)
+    with pytest.raises(DataError, match=r"t\.txt: is not a tokenizer\.json"):
+        open_dataset(["a"], ENCODER, DataOptions(tokenizer=tmp_path / "t.txt"))

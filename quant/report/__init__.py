@@ -1,0 +1,1 @@
+"""One record of what was measured, shown as terminal text, JSON and an HTML page."""

@@ -1,0 +1,73 @@
+"""Flags worth trying, each offered only where a figure in the report supports it."""
+
+import glob
+import shlex
+from collections.abc import Iterator, Mapping
+
+from quant.devices.profile import Device
+from quant.report import wording as say
+from quant.report.record import Advice, LayerResult, Report
+
+_MOST_EXCLUDED = 4
+_NOISY_DB = 20.0  # a file that passes with more than this is left alone
+
+
+def advise(
+    report: Report, profiles: Mapping[str, Device], original_names: Mapping[str, str]
+) -> Iterator[Advice]:
+    """`original_names` gives, for a layer, the node of the FP32 model that --exclude knows it by."""
+    yield from _against_saturation(report, profiles)
+    yield from _against_noise(report, original_names)
+    host = report.host
+    if host.is_slower and "--tune" not in report.provenance.command.split():
+        share = host.conversion_time_share or 0
+        cause = f", with {share:.0%} of its time in changes of type and layout" if share >= 0.1 else ""
+        yield Advice(
+            "--tune",
+            f"The file ran at {host.speedup:.2f}x FP32's speed here{cause}. This times the kernels on this "
+            "host and leaves in float whatever loses; if speed is all that matters, keep FP32.",
+        )
+
+
+def _against_saturation(report: Report, profiles: Mapping[str, Device]) -> Iterator[Advice]:
+    exact = [device for device in report.devices if not device.saturated_pairs and device.worst_snr_db]
+    best = max(exact, key=lambda device: device.worst_snr_db or 0, default=None)
+    for device in report.devices:
+        gap = (best.worst_snr_db or 0) - (device.worst_snr_db or 0) if best else None
+        if device.saturated_pairs and profiles[device.name].scheme.pair_limit and (gap is None or gap >= 1):
+            cost = f", and it is {gap:.1f} dB worse than {best.name}" if best else ""
+            pairs = say.counted(device.saturated_pairs, "pair")
+            yield Advice(
+                f"--device {shlex.quote(device.name)}",
+                f"{pairs} saturated under {device.name}{cost}. Quantized for it, no weights can saturate.",
+            )
+            return
+
+
+def _against_noise(report: Report, original_names: Mapping[str, str]) -> Iterator[Advice]:
+    device, layers = report.worst_device, report.layers
+    if device.worst_snr_db is None or (device.passed and device.worst_snr_db >= _NOISY_DB):
+        return
+    chosen: list[LayerResult] = []
+    share = 0.0
+    for row in layers.rows[:_MOST_EXCLUDED]:
+        if row.damage_basis != "measured" or row.precision == "fp32" or row.name not in original_names:
+            break
+        if share >= 0.5 and layers.damage_share(row) < 0.15:
+            break
+        chosen.append(row)
+        share += layers.damage_share(row)
+    if share >= 0.5:
+        names = dict.fromkeys(glob.escape(original_names[row.name]) for row in chosen)
+        compute = say.percent(sum(row.compute_share or 0 for row in chosen))
+        subject = "This layer does" if len(chosen) == 1 else f"These {len(chosen)} layers do"
+        yield Advice(
+            " ".join(f"--exclude{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}" for name in names),
+            f"{subject} {say.percent(share)} of the damage to the outputs, with {compute} of the multiply-adds.",
+        )
+    if not device.passed and report.limits.min_snr_db is None and report.limits.max_drop is None:
+        yield Advice(
+            f"--min-snr {_NOISY_DB:g}",
+            f"The worst output is at {say.snr(device.worst_snr_db)}. With a limit, the layers that do the most "
+            "damage move to a higher precision until it holds.",
+        )

@@ -1,0 +1,244 @@
+"""Measure a saved file against its FP32 model, and put together the report."""
+
+import hashlib
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+import kernels_int8
+from calib import Batch, Dataset
+from quant.devices.inspection import inspect
+from quant.devices.profile import Device
+from quant.errors import InputError
+from quant.graph.load import input_specs, load, model_files
+from quant.graph.workspace import Workspace
+from quant.report import cautions, record, rows, wording
+from quant.report.advice import advise
+from quant.report.record import Report
+from quant.report.rows import LayerNote
+from quant.validation import host
+from quant.validation.comparison import Comparison, conclude, run_reference
+from quant.validation.goal import COLLAPSE_DB, Goal
+from quant.validation.ranking import study_layers
+from quant.validation.sharding import Job, run_devices
+from quant.validation.subject import Subject
+from quant.validation.task import Task, find_task
+
+__all__ = ["LayerNote", "RunNotes", "build_report", "report_on"]
+
+
+@dataclass(frozen=True)
+class RunNotes:
+    """What only the run that made the file knows."""
+
+    command: str = ""
+    recipe: str = ""
+    layers: Mapping[str, LayerNote] = field(default_factory=dict)  # by node name
+    lines: Sequence[str] = ()  # said in the summary and on the page
+    warnings: Sequence[str] = ()
+    calibration_range: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # by input
+    held_out: bool | None = None  # None where it is not known what the file was calibrated on
+    effort: Literal["fast", "full", "thorough"] = "full"
+
+
+@dataclass(frozen=True)
+class _Effort:
+    layer_batches: int
+    damage_passes: float  # of the FP32 model
+    timed_batches: int
+    timed_seconds: float
+
+
+_EFFORTS = {
+    "fast": _Effort(1, 0, 1, 0.3),
+    "full": _Effort(2, 24, 2, 0.8),
+    "thorough": _Effort(4, 150, 4, 3.0),
+}
+_SIDE_BY_SIDE_BYTES = 1 << 30  # a larger FP32 model is timed before the quantized one, not in turn with it
+
+
+@dataclass(frozen=True)
+class _OnHost:
+    task: Task | None = None
+    timing: host.Timing | None = None
+    optimized: host.Optimized = host.Optimized((), None)  # noqa: RUF009 (frozen)
+    error: str | None = None
+
+
+def build_report(
+    quantized: Path,
+    reference: Path,
+    dataset: Dataset | None,
+    devices: Sequence[Device],
+    goal: Goal,
+    workspace: Workspace,
+    *,
+    notes: RunNotes | None = None,
+    shown_as: Path | None = None,
+    scheduler: str | None = None,
+) -> Report:
+    """Judge the file `quantized` under each device. `shown_as` is its name once it is in place."""
+    subject = Subject(quantized, load(quantized, workspace), reference, load(reference, workspace))
+    shown = shown_as or quantized
+    return report_on(subject, dataset, devices, goal, workspace, notes or RunNotes(), shown, scheduler)
+
+
+def report_on(
+    subject: Subject,
+    dataset: Dataset | None,
+    devices: Sequence[Device],
+    goal: Goal,
+    workspace: Workspace,
+    notes: RunNotes,
+    shown_as: Path,
+    scheduler: str | None,
+) -> Report:
+    """`build_report` for models that are already loaded."""
+    if dataset is None and (goal.max_drop is not None or goal.min_snr is not None):
+        raise InputError("--max-drop and --min-snr need data to measure accuracy on")
+    effort, fp32 = _EFFORTS[notes.effort], workspace.write(subject.reference)
+    files = _file(subject.quantized_path, shown_as), _file(subject.reference_path, subject.reference_path)
+    inspections = [inspect(subject.quantized, device) for device in devices]
+    on_host = _try_on_host(subject, fp32, files[1].bytes, dataset, goal, effort, workspace)
+
+    comparisons: list[Comparison] = []
+    runs, worst, warnings = None, 0, []
+    if dataset is not None and on_host.task is not None:
+        job = Job(devices, subject.outputs, goal, on_host.task, workspace.threads, workspace.provider)
+        runs = run_devices(subject.quantized_path, fp32, dataset, job, scheduler)
+        comparisons = [conclude(runs.baseline, run.errors, goal) for run in runs.devices]
+        worst = max(range(len(devices)), key=lambda i: (not comparisons[i].passed, comparisons[i].shortfall))
+        warnings += cautions.about_inputs(runs.baseline, notes.calibration_range or subject.input_ranges)
+        warnings += cautions.about_outputs(comparisons[worst], runs.baseline)
+        if not comparisons[worst].passed and not effort.damage_passes:
+            effort = _EFFORTS["full"]
+
+    batches = list(islice(dataset.unbatched(), effort.layer_batches)) if dataset is not None else []
+    parts = [(part.output, part.slice) for part in comparisons[worst].parts] if comparisons else None
+    layers = study_layers(
+        subject.quantized, subject.reference, batches, devices[worst], workspace, effort.damage_passes, parts
+    )
+    results = tuple(
+        rows.device_result(inspection, layers, runs and (comparisons[i], runs.devices[i]), i == worst)
+        for i, inspection in enumerate(inspections)
+    )
+    layer_rows = rows.layer_results(layers, inspections[worst], runs and runs.devices[worst], notes.layers)
+    if devices[worst].placement.contrib_ops and not on_host.error:  # only ONNX Runtime's own profiles do
+        warnings += cautions.about_kernels(layer_rows, on_host.optimized.kernels)
+    passed = not on_host.error and all(result.passed for result in results)
+    report = Report(
+        format_version=record.FORMAT_VERSION,
+        passed=passed,
+        status="fail" if not passed else "unmeasured" if dataset is None else "pass",
+        verdict="",
+        limits=record.Limits(goal.max_drop, goal.min_snr, COLLAPSE_DB),
+        model=files[0],
+        reference=files[1],
+        size_ratio=files[1].bytes / files[0].bytes,
+        data=dataset and record.Data(dataset.source, len(dataset), notes.held_out, dataset.digest()),
+        host=_host(on_host, workspace),
+        devices=results,
+        layers=record.Layers(devices[worst].name, len(batches), layer_rows),
+        float_ops=rows.float_ops(layer_rows, inspections[worst], notes.layers),
+        advice=(),
+        warnings=(*warnings, *notes.warnings, *cautions.about_devices(results)),
+        notes=tuple(notes.lines),
+        provenance=record.Provenance(notes.command, _versions(), kernels_int8.backend(), notes.recipe),
+    )
+    advice = advise(report, {device.name: device for device in devices}, _original_names(subject))
+    return replace(report, verdict=wording.verdict(report), advice=tuple(advice))
+
+
+def _try_on_host(
+    subject: Subject,
+    fp32: Path,
+    fp32_bytes: int,
+    dataset: Dataset | None,
+    goal: Goal,
+    effort: _Effort,
+    workspace: Workspace,
+) -> _OnHost:
+    """Load, run and time both files in plain ONNX Runtime. FP32's first outputs also show what it predicts."""
+    batches = [_made_up(subject)] if dataset is None else list(islice(dataset, effort.timed_batches))
+    session, task = host.plain_session(fp32, workspace), None
+    try:
+        outputs = [run_reference(session, batch) for batch in batches][0]  # noqa: RUF015 (all must run)
+    except InputError:
+        if dataset is not None:
+            raise
+        batches = []  # the model does not take the made-up input, so the file is only loaded
+    if dataset is not None:
+        task = find_task([value.name for value in session.get_outputs()], outputs, batches[0], goal, dataset)
+    feeds, alone = [batch.feed for batch in batches], None
+    if feeds and fp32_bytes > _SIDE_BY_SIDE_BYTES:
+        alone, session = host.time_rounds([session], feeds, effort.timed_seconds / 2), None
+    try:
+        quantized, optimized = host.read_back(subject.quantized_path, feeds[0] if feeds else None, workspace)
+        if not feeds:
+            return _OnHost(task, None, optimized)
+        rounds = host.time_rounds(
+            [session, quantized] if session else [quantized], feeds, effort.timed_seconds
+        )
+    except InputError as error:
+        return _OnHost(task, error=str(error))
+    return _OnHost(task, host.timing((rounds if alone is None else alone)[:, 0], rounds[:, -1]), optimized)
+
+
+def _made_up(subject: Subject) -> Batch:
+    """An input of ones to run a model on when there is no data. Free lengths are 16, and an empty cache."""
+    feed = {}
+    for spec in input_specs(subject.quantized):
+        free = 0 if re.match("past|cache", spec.name) else 16
+        shape = [n if isinstance(n, int) else free if axis else 1 for axis, n in enumerate(spec.shape or ())]
+        feed[spec.name] = np.ones(shape, spec.dtype)
+    return Batch(feed, ("a made-up input",))
+
+
+def _host(found: _OnHost, workspace: Workspace) -> record.Host:
+    timing, kernels = found.timing, found.optimized.kernels
+    return record.Host(
+        processor=host.processor_name(),
+        threads=host.thread_count(workspace),
+        error=found.error,
+        fp32_ms=timing.reference_ms if timing else None,
+        quantized_ms=timing.quantized_ms if timing else None,
+        speedup=timing.speedup if timing else None,
+        integer_share=rows.integer_share((k.integer, k.weights, k.multiply_adds) for k in kernels),
+        conversion_time_share=found.optimized.conversion_share,
+        float_kernels=tuple(kernel.name for kernel in kernels if not kernel.integer),
+    )
+
+
+def _file(path: Path, shown_as: Path) -> record.ModelFile:
+    digest, parts = hashlib.sha256(), model_files(path)
+    for part in parts:
+        with part.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return record.ModelFile(str(shown_as), sum(part.stat().st_size for part in parts), digest.hexdigest())
+
+
+def _original_names(subject: Subject) -> dict[str, str]:
+    """For each quantized node that the FP32 model has too, its name there. Other tools add an ending."""
+    theirs = {node.name for node in subject.reference.graph.all_nodes()}
+    names = (str(node.name) for node in subject.quantized.graph.all_nodes())
+    pairs = ((name, name if name in theirs else name.removesuffix("_quant")) for name in names)
+    return {name: original for name, original in pairs if original in theirs}
+
+
+def _versions() -> dict[str, str]:
+    import onnx
+    import onnxruntime
+
+    versions = {"quantize-onnx": "not installed"}
+    with suppress(metadata.PackageNotFoundError):
+        versions["quantize-onnx"] = metadata.version("quantize-onnx")
+    libraries = {library.__name__: library.__version__ for library in (onnxruntime, onnx, np)}
+    return versions | libraries | {"python": platform.python_version(), "system": platform.platform()}

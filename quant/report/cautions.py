@@ -1,0 +1,68 @@
+"""Warnings: signs that the data, the preprocessing or the runtime is not what the user thinks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from quant.report import wording as say
+from quant.report.record import DeviceResult, LayerResult
+from quant.validation.comparison import Comparison
+from quant.validation.evidence import Baseline
+from quant.validation.host import Kernel
+
+_NARROWER = 30  # times: inputs in 0..1 for a model calibrated on 0..255 use one step of its range
+_MASK_SPAN = 1e4  # a range this wide is an attention mask's, which a sample need not fill
+
+
+def about_inputs(baseline: Baseline, calibrated: Mapping[str, tuple[float, float]]) -> Iterator[str]:
+    for name, (low, high) in calibrated.items():
+        if name not in baseline.inputs:
+            continue
+        least, most = (baseline.inputs[name].total(end) for end in ("low", "high"))
+        span = high - low
+        outside = max(low - least, most - high) > span > 0 and low - least < _MASK_SPAN
+        if outside or 0 < _NARROWER * (most - least) < span < _MASK_SPAN:
+            yield (
+                f"Input {name} spans {say.number(least)} to {say.number(most)} in the evaluation data, "
+                f"{'far outside' if outside else 'a sliver of'} the calibration range of {say.number(low)} to "
+                f"{say.number(high)}. Check that both use the same preprocessing."
+            )
+
+
+def about_outputs(comparison: Comparison, baseline: Baseline) -> Iterator[str]:
+    if accuracy := comparison.at_chance:
+        found = f"FP32 itself scores at chance on the labels ({accuracy.reference:.1f}% top-1)"
+        if baseline.task.doubts_labels:
+            yield (
+                f"{found}, which were taken from the folders' names, so agreement is judged instead. "
+                "Either the folders are not the model's classes, or the preprocessing is wrong."
+            )
+        else:
+            yield f"{found}. The preprocessing is probably wrong, or the labels number the classes differently."
+    for name, batches in comparison.reshaped.items():
+        yield (
+            f"Output {name} had another shape than FP32's in {say.counted(batches, 'run')}. "
+            "Entries that only one side has count as error."
+        )
+    if unbounded := [part.label for part in comparison.outputs if part.largest_error == float("inf")]:
+        yield f"{say.listed(unbounded)} holds NaN or infinity where FP32 does not, or the reverse."
+
+
+def about_devices(devices: Sequence[DeviceResult]) -> Iterator[str]:
+    refusing = [device for device in devices if device.violations]
+    if len(refusing) == 1:
+        yield f"The file breaks a rule of {refusing[0].name}: {refusing[0].violations[0]}"
+    elif refusing:
+        names = ", ".join(device.name for device in refusing)
+        yield f"The file breaks rules of {names}; `quantize inspect --device NAME` lists them."
+
+
+def about_kernels(rows: Sequence[LayerResult], kernels: Sequence[Kernel]) -> Iterator[str]:
+    """Layers that the profile runs as integer, and ONNX Runtime on this host does not."""
+    claimed = [row for row in rows if row.integer and row.weights and not row.op_type.startswith("Gather")]
+    integer = [kernel for kernel in kernels if kernel.integer]
+    # The runtime may merge layers, so weights are counted and not nodes.
+    if len(integer) >= len(claimed) or sum(k.weights for k in integer) >= sum(r.weights for r in claimed):
+        return
+    missing = len(claimed) - len(integer)
+    names = [row.name for row in claimed if not any(kernel.name.startswith(row.name) for kernel in integer)]
+    which = f": {say.listed(names)}" if len(names) == missing else ""
+    yield f"ONNX Runtime on this host runs {missing} of the {len(claimed)} INT8 layers in float{which}."

@@ -1,0 +1,236 @@
+"""Everything that a report says. The JSON is these records, field for field; docs/report.md explains each."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from quant.validation.layer_errors import Histogram
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_drop: float | None
+    min_snr_db: float | None
+    collapse_db: float
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Data:
+    source: str
+    samples: int
+    held_out: bool | None
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Host:
+    processor: str
+    threads: int
+    error: str | None
+    fp32_ms: float | None
+    quantized_ms: float | None
+    speedup: float | None
+    integer_share: float | None
+    conversion_time_share: float | None
+    float_kernels: tuple[str, ...]
+
+    @property
+    def is_slower(self) -> bool:
+        return self.speedup is not None and round(self.speedup, 2) < 1
+
+
+@dataclass(frozen=True)
+class MetricResult:
+    name: str
+    is_percentage: bool
+    lower_is_better: bool
+    fp32: float
+    quantized: float | None
+    drop: float | None
+    interval: tuple[float, float] | None
+    conclusive: bool
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    label: str
+    output: str
+    axis: int | None
+    channels: tuple[tuple[int, int], ...] | None
+    fp32_low: float
+    fp32_high: float
+    snr_db: float
+    cosine: float
+    largest_error: float | None
+    equal_share: float | None
+    collapsed: bool
+    passed: bool
+    blamed_layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    name: str
+    snr_db: float
+
+
+@dataclass(frozen=True)
+class Event:
+    layer: str
+    saturated_pairs: int
+    overflows: int
+
+
+@dataclass(frozen=True)
+class DeviceResult:
+    name: str
+    verification: str
+    verification_label: str
+    passed: bool
+    integer_share: float | None
+    violations: tuple[str, ...]
+    worst_snr_db: float | None = None
+    metrics: tuple[MetricResult, ...] = ()
+    outputs: tuple[OutputResult, ...] = ()
+    worst_samples: tuple[SampleResult, ...] = ()
+    events: tuple[Event, ...] = ()
+
+    @property
+    def saturated_pairs(self) -> int:
+        return sum(event.saturated_pairs for event in self.events)
+
+    @property
+    def overflows(self) -> int:
+        return sum(event.overflows for event in self.events)
+
+    @property
+    def failing(self) -> list[OutputResult]:
+        return sorted((part for part in self.outputs if not part.passed), key=lambda part: part.snr_db)
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    name: str
+    op_type: str
+    position: int
+    weights: int
+    precision: str
+    integer: bool
+    reason: str
+    compute_share: float | None
+    own_snr_db: float | None
+    accumulated_snr_db: float | None
+    clipped_share: float | None
+    saturated_pairs: int
+    overflows: int
+    damage: float | None
+    damage_basis: str | None
+    histogram: Histogram | None
+
+
+@dataclass(frozen=True)
+class Layers:
+    device: str
+    samples: int
+    rows: tuple[LayerResult, ...]
+
+    @property
+    def weighted(self) -> list[LayerResult]:
+        """The layers that multiply by weights or look them up, in running order."""
+        return sorted((row for row in self.rows if row.weights), key=lambda row: row.position)
+
+    def damage_share(self, row: LayerResult) -> float:
+        total = self.total_damage
+        return (row.damage or 0) / total if total else 0.0
+
+    @property
+    def total_damage(self) -> float:
+        return sum(row.damage or 0 for row in self.rows)
+
+
+@dataclass(frozen=True)
+class FloatOps:
+    op_type: str
+    reason: str
+    count: int
+    weighted: bool
+    compute_share: float | None
+    examples: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Advice:
+    flags: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Provenance:
+    command: str
+    versions: Mapping[str, str]
+    kernels: str
+    recipe: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of judging one quantized file."""
+
+    format_version: int
+    passed: bool
+    status: Literal["pass", "fail", "unmeasured"]
+    verdict: str
+    limits: Limits
+    model: ModelFile
+    reference: ModelFile
+    size_ratio: float
+    data: Data | None
+    host: Host
+    devices: tuple[DeviceResult, ...]
+    layers: Layers
+    float_ops: tuple[FloatOps, ...]
+    advice: tuple[Advice, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    provenance: Provenance
+
+    @property
+    def worst_device(self) -> DeviceResult:
+        """The device under which the layers were studied."""
+        return next(device for device in self.devices if device.name == self.layers.device)
+
+    def to_json(self) -> str:
+        return json.dumps(_strict(asdict(self)), indent=1, allow_nan=False) + "\n"
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from quant.report.page import render
+
+        return render(self)
+
+    def summary(self, files: Sequence[Path] = ()) -> str:
+        """One screen of plain text. `files` are named at its end as where the full report is."""
+        from quant.report.summary import summarize
+
+        return summarize(self, files)
+
+
+def _strict(value: Any) -> Any:
+    """`value` with null for every number that JSON does not have."""
+    if isinstance(value, dict):
+        return {key: _strict(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,189 @@
+"""Turn measurements into the report's records."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from quant.devices.inspection import Inspection
+from quant.report.record import (
+    DeviceResult,
+    Event,
+    FloatOps,
+    LayerResult,
+    MetricResult,
+    OutputResult,
+    SampleResult,
+)
+from quant.validation.comparison import Comparison, PartError
+from quant.validation.metrics import Score
+from quant.validation.ranking import LayerDamage
+from quant.validation.sharding import DeviceRun
+
+_ENOUGH_PREDICTIONS = 30
+_NARROW_POINTS, _NARROW_SHARE = 2.5, 0.025  # half an interval, for percentages and for other metrics
+_MOST_BLAMED = 5
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class LayerNote:
+    """What the quantizer decided for a layer, and why if it is not the precision that was asked for."""
+
+    precision: str
+    reason: str = ""
+
+
+def device_result(
+    inspection: Inspection,
+    layers: Sequence[LayerDamage],
+    measured: tuple[Comparison, DeviceRun] | None,
+    with_blame: bool,
+) -> DeviceResult:
+    """`with_blame` says that the layers' effects were measured under this device."""
+    device = inspection.device
+    integer = {row.name for row in inspection.rows if row.status == "int8"}
+    share = integer_share(
+        (layer.name in integer, layer.weights, layer.multiply_adds) for layer in _products(layers)
+    )
+    start = device.name, device.verification.level, device.verification.label
+    if measured is None:
+        return DeviceResult(*start, True, share, inspection.violations)
+    comparison, run = measured
+    nodes = (run.saturated_pairs + run.overflows).most_common()
+    failing = {id(part) for part in comparison.failing}
+    return DeviceResult(
+        *start,
+        passed=comparison.passed,
+        integer_share=share,
+        violations=inspection.violations,
+        worst_snr_db=comparison.worst_snr,
+        metrics=tuple(
+            _metric(score, comparison.goal.max_drop if place == 0 else None)
+            for place, score in enumerate(comparison.scores)
+        ),
+        outputs=tuple(
+            _output(part, id(part) not in failing, _blamed(layers, place) if with_blame else ())
+            for place, part in enumerate(comparison.parts)
+        ),
+        worst_samples=tuple(SampleResult(sample.name, sample.snr_db) for sample in comparison.worst_samples),
+        events=tuple(Event(node, run.saturated_pairs[node], run.overflows[node]) for node, _ in nodes),
+    )
+
+
+def integer_share(layers: Iterable[tuple[bool, int, int | None]]) -> float | None:
+    """Of the multiply-adds of (integer, weights, multiply-adds) layers, or of their weights if none ran."""
+    entries = list(layers)
+    ran = any(work for _, _, work in entries)
+    sizes = [(integer, (work or 0) if ran else weights) for integer, weights, work in entries]
+    total = sum(size for _, size in sizes)
+    return sum(size for integer, size in sizes if integer) / total if total else None
+
+
+def layer_results(
+    layers: Sequence[LayerDamage],
+    inspection: Inspection,
+    run: DeviceRun | None,
+    notes: Mapping[str, LayerNote],
+) -> tuple[LayerResult, ...]:
+    placed = {row.name: row for row in inspection.rows}
+    total = sum(layer.multiply_adds or 0 for layer in layers)
+    results = []
+    for layer in layers:
+        note, row = notes.get(layer.name), placed.get(layer.name)
+        is_table = layer.op_type.startswith("Gather") and layer.precision == "int8"
+        integer = is_table or (row is not None and row.status == "int8")
+        results.append(
+            LayerResult(
+                name=layer.name,
+                op_type=layer.op_type,
+                position=layer.position,
+                weights=layer.weights,
+                precision=layer.precision,
+                integer=integer,
+                reason=(note and note.reason) or (row.reason if row and not integer else ""),
+                compute_share=layer.multiply_adds / total
+                if total and layer.multiply_adds is not None
+                else None,
+                own_snr_db=layer.own_snr_db,
+                accumulated_snr_db=layer.accumulated_snr_db,
+                clipped_share=layer.clipped_share,
+                saturated_pairs=run.saturated_pairs[layer.name] if run else 0,
+                overflows=run.overflows[layer.name] if run else 0,
+                damage=layer.damage if layer.basis else None,
+                damage_basis=layer.basis,
+                histogram=layer.histogram,
+            )
+        )
+    return tuple(results)
+
+
+def float_ops(
+    rows: Sequence[LayerResult], inspection: Inspection, notes: Mapping[str, LayerNote]
+) -> tuple[FloatOps, ...]:
+    """The ops that do not run as integer, by type and reason: weighted layers first, the costliest on top."""
+    layers = {row.name: row for row in rows}
+    groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    for placed in inspection.rows:
+        layer, note = layers.get(placed.name), notes.get(placed.name)
+        if not (layer.integer if layer else placed.status == "int8"):
+            reason = (note and note.reason) or placed.reason
+            groups[bool(layer and layer.weights), placed.op_type, reason].append(placed.name)
+    found = []
+    for (weighted, op_type, reason), names in groups.items():
+        shares = [share for name in names if weighted and (share := layers[name].compute_share) is not None]
+        share = min(sum(shares), 1) if shares else None
+        found.append(FloatOps(op_type, reason, len(names), weighted, share, tuple(names[:_EXAMPLES])))
+    return tuple(sorted(found, key=lambda ops: (not ops.weighted, -(ops.compute_share or 0), -ops.count)))
+
+
+def _products(layers: Sequence[LayerDamage]) -> list[LayerDamage]:
+    return [layer for layer in layers if layer.weights and not layer.op_type.startswith("Gather")]
+
+
+def _metric(score: Score, limit: float | None) -> MetricResult:
+    metric, interval = score.metric, score.interval()
+    conclusive = not math.isfinite(score.drop)
+    if interval:
+        low, high = interval
+        narrow = _NARROW_POINTS if metric.counts_hits else _NARROW_SHARE * abs(score.reference)
+        # A wide interval still tells enough when all of it is a heavy loss.
+        is_clear = (
+            (high - low) / 2 <= narrow or low > 2 * narrow if limit is None else not low <= limit < high
+        )
+        conclusive = is_clear and (metric.counts_hits or score.tries >= _ENOUGH_PREDICTIONS)
+    quantized, drop = (value if math.isfinite(value) else None for value in (score.quantized, score.drop))
+    return MetricResult(
+        metric.name,
+        metric.counts_hits,
+        metric.lower_is_better,
+        score.reference,
+        quantized,
+        drop,
+        interval,
+        conclusive,
+    )
+
+
+def _output(part: PartError, passed: bool, blamed: tuple[str, ...]) -> OutputResult:
+    return OutputResult(
+        label=part.label,
+        output=part.output,
+        axis=part.slice.axis if part.slice else None,
+        channels=tuple(part.slice.runs) if part.slice else None,
+        fp32_low=part.low,
+        fp32_high=part.high,
+        snr_db=part.snr_db,
+        cosine=part.cosine,
+        largest_error=part.largest_error if math.isfinite(part.largest_error) else None,
+        equal_share=part.equal_share,
+        collapsed=part.collapsed,
+        passed=passed,
+        blamed_layers=() if passed else blamed,
+    )
+
+
+def _blamed(layers: Sequence[LayerDamage], part: int) -> tuple[str, ...]:
+    """The layers whose measured effect on a part is within a quarter of the worst layer's."""
+    effects = sorted(((layer.effects[part], layer.name) for layer in layers if layer.effects), reverse=True)
+    return tuple(name for effect, name in effects[:_MOST_BLAMED] if effect and effect >= effects[0][0] / 4)

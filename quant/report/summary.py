@@ -1,0 +1,148 @@
+"""The report as one screen of plain text."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from quant.report import wording as say
+from quant.report.record import DeviceResult, Report
+
+_WIDTH, _INDENT = 100, 9
+_LONGEST_NAME = 44
+_PRECISION_WORDS = {
+    "int8": "in INT8",
+    "dynamic": "in dynamic INT8",
+    "a16": "with 16-bit activations",
+    "w8": "with 8-bit weights only",
+    "w4": "with 4-bit weights only",
+    "fp16": "in FP16",
+    "fp32": "in FP32",
+}
+
+
+def summarize(report: Report, files: Sequence[Path]) -> str:
+    lines = [*textwrap.wrap(_plain(report.verdict), _WIDTH, break_on_hyphens=False), ""]
+    lines += _entry("Size", _size_and_speed(report))
+    if report.data:
+        lines += _device_table(report.devices)
+    for label, text, most in (*_accuracy(report), *_layers(report), *_remarks(report)):
+        lines += _entry(label, text, most)
+    # Flags and paths are there to be copied, so they are never cut or wrapped.
+    for advice in report.advice[:2]:
+        lines += [f"{'Try':{_INDENT}}{_plain(advice.flags)}", *_entry("", advice.why)]
+    if files:
+        lines.append(f"{'Report':{_INDENT}}{_plain('  '.join(map(str, files)))}")
+    return "\n".join(lines)
+
+
+def _plain(text: str) -> str:
+    """Names come from files, and must not reach a terminal as control codes."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+
+
+def _entry(label: str, text: str, most: int = 2) -> list[str]:
+    return textwrap.wrap(
+        _plain(text),
+        _WIDTH,
+        initial_indent=f"{label:{_INDENT}}",
+        subsequent_indent=" " * _INDENT,
+        break_on_hyphens=False,
+        max_lines=most,
+        placeholder=" ...",
+    )
+
+
+def _size_and_speed(report: Report) -> str:
+    host, text = report.host, f"{say.size(report.reference.bytes)} -> {say.size(report.model.bytes)}"
+    if host.speedup is None:
+        return text
+    times = f"{say.milliseconds(host.fp32_ms)} -> {say.milliseconds(host.quantized_ms)}"
+    return f"{text}; {times} per run in ONNX Runtime on {say.counted(host.threads, 'thread')}"
+
+
+def _device_table(devices: Sequence[DeviceResult]) -> list[str]:
+    metric = next(iter(devices[0].metrics), None)
+    rows = [["Device", *([metric.name] if metric else []), "worst SNR", "result", "profile"]]
+    for device in devices:
+        figures = [say.figure(found, found.quantized) for found in device.metrics[:1]]
+        result = "pass" if device.passed else "FAIL"
+        rows.append([device.name, *figures, say.snr(device.worst_snr_db), result, device.verification_label])
+    widths = [max(_INDENT - 2, *map(len, column)) for column in zip(*rows, strict=True)]
+    return [_plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+
+
+def _accuracy(report: Report) -> Iterator[tuple[str, str, int]]:
+    if report.data is None:
+        return
+    device = report.worst_device
+    if len(device.metrics) > 1:
+        yield "Also", "; ".join(map(say.outcome, device.metrics[1:])), 1
+    parts = (
+        sorted(device.outputs, key=lambda part: part.snr_db) if len(device.outputs) > 6 else device.outputs
+    )
+    errors = [
+        f"{_short(part.label)} {say.snr(part.snr_db)}"
+        + ("" if part.equal_share is None else f" ({say.percent(part.equal_share)} equal)")
+        + (" COLLAPSED" if part.collapsed else "")
+        for part in parts
+    ]
+    yield "Outputs", say.listed(errors, 6), 3
+    blamed = list(dict.fromkeys(name for part in device.failing for name in part.blamed_layers))
+    if blamed:
+        yield "Blame", say.listed([_short(name) for name in blamed], 4), 2
+    for found in [found for found in report.devices if found.events][:2]:
+        counts = [
+            f"{_short(event.layer)} ({event.saturated_pairs + event.overflows:,})" for event in found.events
+        ]
+        totals = (
+            say.counted(found.saturated_pairs, "saturated pair"),
+            say.counted(found.overflows, "overflow"),
+        )
+        yield "Saturate", f"{found.name}: {' and '.join(totals)}, in {say.listed(counts)}", 3
+
+
+def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
+    weighted = report.layers.weighted
+    kinds = Counter(
+        "in float" if row.precision == "int8" and not row.integer else _PRECISION_WORDS.get(row.precision)
+        for row in weighted
+    )
+    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) or "none has weights"
+    shares = [
+        f"{say.percent(share)} {where}"
+        for share, where in (
+            (report.worst_device.integer_share, f"under {report.layers.device}"),
+            (report.host.integer_share, "in ONNX Runtime here"),
+        )
+        if share is not None
+    ]
+    yield "Layers", counts + (f"; integer multiply-adds: {', '.join(shares)}" if shares else ""), 2
+    groups = [group for group in report.float_ops if group.weighted]
+    for group in groups[:2]:
+        names = ", ".join(map(_short, group.examples[:2]))
+        more = f" and {group.count - 2} more" if group.count > 2 else ""
+        yield "Float", f"{names}{more}: {group.reason}", 2
+    if len(groups) > 2:
+        yield "", f"and {say.counted(sum(g.count for g in groups[2:]), 'more layer')}; see the report", 1
+
+
+def _remarks(report: Report) -> Iterator[tuple[str, str, int]]:
+    if too_few := say.too_few(report):
+        yield "Samples", too_few, 2
+    for note in report.notes[:3]:
+        yield "Note", note, 2
+    if report.provenance.kernels == "numpy":
+        yield (
+            "Note",
+            "The native kernels are not built, so the NumPy kernels were used: same results, slower.",
+            2,
+        )
+    for warning in report.warnings[:3]:
+        yield "Warning", warning, 3
+    if len(report.warnings) > 3:
+        yield "", f"and {say.counted(len(report.warnings) - 3, 'more warning')}; see the report", 1

@@ -1,0 +1,142 @@
+"""Figures and sentences, written the same way in the terminal and on the page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from quant.report.record import DeviceResult, Host, Limits, MetricResult, Report
+from quant.validation.tally import SNR_BOUND_DB
+
+NO_FIGURE = "-"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def size(count: int) -> str:
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
+    return f"{count / unit:.{2 if name == 'GB' else 1}f} {name}"
+
+
+def snr(value: float | None) -> str:
+    if value is None:
+        return NO_FIGURE
+    if abs(value) >= SNR_BOUND_DB:
+        return "exact" if value > 0 else "-inf dB"
+    return f"{round(value, 1) + 0:.1f} dB"
+
+
+def percent(share: float | None) -> str:
+    """Never 0% for a little, or 100% for nearly all."""
+    if share is None:
+        return NO_FIGURE
+    if 0 < share < 0.001:
+        return f"{share:.3%}" if share >= 1e-5 else "<0.001%"
+    if share in (0, 1) or 0.1 <= share <= 0.99:
+        return f"{share:.0%}"
+    return f"{min(share, 0.999):.1%}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return NO_FIGURE
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0:.4g}"
+
+
+def milliseconds(value: float | None) -> str:
+    return NO_FIGURE if value is None else f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+
+
+def figure(metric: MetricResult, value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.1f}%" if metric.is_percentage else number(value)
+
+
+def points(metric: MetricResult, value: float) -> str:
+    return f"{round(value, 1) + 0:.1f}" if metric.is_percentage else f"{value + 0:.3g}"
+
+
+def is_agreement(metric: MetricResult) -> bool:
+    return metric.is_percentage and metric.name.endswith("agreement")
+
+
+def loss(metric: MetricResult) -> str:
+    """The drop with its interval, such as `1.2 (-0.4 to 2.9)`."""
+    if metric.drop is None:
+        return NO_FIGURE
+    bounds = " to ".join(points(metric, bound) for bound in metric.interval or ())
+    return points(metric, metric.drop) + (f" ({bounds})" if bounds else "")
+
+
+def outcome(metric: MetricResult) -> str:
+    before = "" if is_agreement(metric) else f" (FP32 {figure(metric, metric.fp32)})"
+    return f"{metric.name} {figure(metric, metric.quantized)}{before}"
+
+
+def samples(report: Report) -> str:
+    if report.data is None:
+        return "no data"
+    kind = {True: "held-out sample", False: "calibration sample", None: "sample"}[report.data.held_out]
+    return counted(report.data.samples, kind)
+
+
+def too_few(report: Report) -> str | None:
+    """What to say when the samples do not pin down the metric that the verdict quotes."""
+    metric = next(iter(report.worst_device.metrics), None)
+    if report.data is None or metric is None or metric.conclusive:
+        return None
+    if metric.interval is None:
+        return f"Too few samples to tell how much {metric.name} changes."
+    low, high = (points(metric, bound) for bound in metric.interval)
+    unit = " points" if metric.is_percentage else ""
+    return f"Too few samples to tell: the loss in {metric.name} may be anywhere from {low} to {high}{unit}."
+
+
+def speed(host: Host) -> str:
+    if host.speedup is None:
+        return "was not timed"
+    if host.is_slower:
+        return f"is SLOWER than FP32 on this {host.processor} ({host.speedup:.2f}x its speed)"
+    return f"runs {host.speedup:.2f}x as fast as FP32 on this {host.processor}"
+
+
+def verdict(report: Report) -> str:
+    """One sentence: size, speed, accuracy, and whether the limit held."""
+    ratio, device = report.size_ratio, report.worst_device
+    shrink = f"is {ratio:.1f}x smaller" if ratio >= 1.05 else f"is no smaller ({size(report.model.bytes)})"
+    name = Path(report.model.path).name
+    if report.host.error:
+        return f"FAIL: {name} {shrink}, but {report.host.error.rstrip('.')}."
+    start = f"{name} {shrink} and {speed(report.host)}"
+    if report.data is None:
+        return f"NOT MEASURED: {start}; accuracy was not measured, because no data was given."
+    worst_of = f", the worst of {len(report.devices)} devices" if len(report.devices) > 1 else ""
+    estimated = "an estimated " if device.verification == "scheme-only" else ""
+    measured = outcome(device.metrics[0]) if device.metrics else f"worst SNR {snr(device.worst_snr_db)}"
+    accuracy = (
+        f"under {device.name}{worst_of}{worst_of and ','} it has {estimated}{measured} on {samples(report)}"
+    )
+    return f"{report.status.upper()}: {start}; {accuracy}, {_limit(report.limits, device)}."
+
+
+def _limit(limits: Limits, device: DeviceResult) -> str:
+    collapsed = [part for part in device.failing if part.collapsed]
+    if collapsed:
+        parts = listed([f"{part.label} ({snr(part.snr_db)})" for part in collapsed], 2)
+        return f"and {parts} collapsed below {limits.collapse_db:g} dB"
+    if device.failing:
+        worst = device.failing[0]
+        return f"and {worst.label} at {snr(worst.snr_db)} missed the limit of {limits.min_snr_db:g} dB"
+    if not device.passed:
+        return f"and missed the limit of {limits.max_drop:g} on the loss"
+    held = [
+        *([f"--max-drop {limits.max_drop:g}"] if limits.max_drop is not None else []),
+        *([f"--min-snr {limits.min_snr_db:g}"] if limits.min_snr_db is not None else []),
+    ]
+    if held:
+        return f"and the limit{'s' * (len(held) > 1)} {' and '.join(held)} held"
+    return f"and nothing is under the {limits.collapse_db:g} dB floor"

@@ -1,0 +1,265 @@
+"""Divide a quantized graph into layers, and find the FP32 tensor that each layer's result stands for.
+
+A layer is a weighted node with the Relu, bias or rescaling that follows it, or another node whose result
+is quantized afresh. Tensors are matched by name, less the endings that quantizers add; failing that, by
+the node's name or its place among the weighted nodes.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.validation.weights import Weight, find_weight, fixed_values
+
+_ENDING = re.compile(r"_(quantized|dequantized|float|quant|(De)?[qQ]uantizeLinear_(In|Out)put)(_\d+)?$")
+# Where an op that writes integers has its output's scale; the zero point comes next.
+_OUTPUT_SCALE = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
+    **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
+    "QLinearConcat": 0,
+    "QuantizeLinear": 1,
+    "DequantizeLinear": 1,
+}
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_CLAMPS = ("Relu", "Clip")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a quantized tensor can hold."""
+
+    scale: float
+    zero_point: int
+    dtype: np.dtype
+
+    @property
+    def low(self) -> float:
+        return (int(np.iinfo(self.dtype).min) - self.zero_point) * self.scale
+
+    @property
+    def high(self) -> float:
+        return (int(np.iinfo(self.dtype).max) - self.zero_point) * self.scale
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        return (stored.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
+
+
+@dataclass(frozen=True)
+class Match:
+    value: ir.Value  # in the quantized graph
+    reference: str  # the FP32 tensor
+    grid: Grid | None  # None for a float tensor
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    weight: Weight | None
+    result: Match | None  # None inside a body, or where the FP32 model has no such tensor
+    source: Match | None  # the quantized tensor that it reads
+
+    @property
+    def name(self) -> str:
+        return str(self.node.name)
+
+    @property
+    def ranged(self) -> Match | None:
+        """The tensor whose range was chosen for this layer: its result, or else its input."""
+        return self.result if self.result and self.result.grid else self.source
+
+    @property
+    def precision(self) -> str:
+        """What the file asks for, whether or not a device grants it. `w8` is float with 8-bit weights."""
+        op, stored = self.node.op_type, self.weight.dtype if self.weight else None
+        first = self.node.inputs[int(bool(self.weight and self.weight.on_the_left))]
+        writer = first.producer() if first is not None else None
+        fed_by = writer.op_type if writer else ""
+        if op.startswith("DynamicQuantize") or fed_by == "DynamicQuantizeLinear":
+            return "dynamic"
+        if op == "MatMulNBits" or (op == "GatherBlockQuantized" and stored == ir.DataType.UINT8):
+            return f"w{self.node.attributes.get_int('bits', 4)}"
+        if stored is not None and stored.bitwidth == 4:
+            return "w4"
+        if (grid := grid_of(writer) or (self.ranged and self.ranged.grid)) and grid.dtype.itemsize == 2:
+            return "a16"
+        if stored is None or fed_by == "DequantizeLinear" or op.startswith("Q") or "Integer" in op:
+            return "int8"
+        if stored.bitwidth == 8:
+            return "int8" if op == "Gather" else "w8"
+        return "fp16" if stored.bitwidth == 16 else "fp32"
+
+
+def find_layers(quantized: ir.Model, reference: ir.Model) -> list[Layer]:
+    """The quantized model's layers in running order, those in bodies included."""
+    fixed = fixed_values(quantized.graph)
+    weights = {node: weight for node in quantized.graph.all_nodes() if (weight := find_weight(node, fixed))}
+    matcher = _Matcher(quantized, reference, fixed, weights)
+    layers, absorbed, taken = [], set(), set()
+    for node in quantized.graph.all_nodes():
+        weight, at_top = weights.get(node), node.graph is quantized.graph
+        if node in absorbed or not (weight or (at_top and _is_requantized(node, fixed, weights))):
+            continue
+        result, followers = matcher.result(node) if at_top else (None, [])
+        absorbed.update(followers)
+        if result and result.reference in taken:
+            result = None
+        if weight or result:
+            layers.append(Layer(node, weight, result, matcher.source(node) if at_top else None))
+            taken.add(result.reference if result else None)
+    return layers
+
+
+def grid_of(node: ir.Node | None) -> Grid | None:
+    """The one scale and zero point of the integers that `node` writes, or that a DequantizeLinear reads."""
+    place = _OUTPUT_SCALE.get(node.op_type) if node else None
+    if node is None or place is None:
+        return None
+    scale, zero = (_scalar(value) for value in (*node.inputs[place : place + 2], None, None)[:2])
+    if zero is None and len(node.inputs) <= place + 1:
+        zero = np.zeros((), ir.DataType(node.attributes.get_int("output_dtype", 0) or 2).numpy())
+    if scale is None or zero is None or zero.dtype.kind not in "iu":
+        return None
+    return Grid(float(scale), int(zero), zero.dtype)
+
+
+def _scalar(value: ir.Value | None) -> np.ndarray | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return tensor.numpy().reshape(()) if tensor is not None and tensor.size == 1 else None
+
+
+def _next(node: ir.Node) -> ir.Node | None:
+    """The one node that reads this one's result."""
+    readers = node.outputs[0].consumers()
+    alone = len(readers) == 1 and not node.outputs[0].is_graph_output() and readers[0].graph is node.graph
+    return readers[0] if alone else None
+
+
+def _up_to_quantize(node: ir.Node) -> list[ir.Node]:
+    """`node`, any clamp after it, and the node that writes the result as integers. Empty if none does."""
+    chain = [node]
+    while chain[-1].op_type == "DequantizeLinear" or not grid_of(chain[-1]):
+        after = _next(chain[-1])
+        if after is None or after.op_type not in (*_CLAMPS, "QuantizeLinear"):
+            return []
+        chain.append(after)
+    return chain
+
+
+def _is_requantized(node: ir.Node, fixed: Set[ir.Value], weights: Mapping[ir.Node, Weight]) -> bool:
+    """Whether a node without weights has a rounding of its own, which is not merely a weighted node's input."""
+    chain = [] if node.op_type in _CONVERSIONS or node.outputs[0] in fixed else _up_to_quantize(node)
+    if len(chain) < 2:
+        return bool(chain)
+    producers = [value.producer() for value in node.inputs if value is not None and value not in fixed]
+    grids = {grid_of(source) for source in producers if source and source.op_type == "DequantizeLinear"}
+    if grids:
+        return grids != {grid_of(chain[-1])}
+    readers = [
+        reader
+        for first in chain[-1].outputs[0].consumers()
+        for reader in (first.outputs[0].consumers() if first.op_type == "DequantizeLinear" else [first])
+    ]
+    return not readers or any(reader not in weights for reader in readers)
+
+
+class _Matcher:
+    def __init__(
+        self,
+        quantized: ir.Model,
+        reference: ir.Model,
+        fixed: Set[ir.Value],
+        weights: Mapping[ir.Node, Weight],
+    ) -> None:
+        self._fixed = fixed
+        constant = fixed_values(reference.graph)
+        values = (*reference.graph.inputs, *(value for node in reference.graph for value in node.outputs))
+        self._theirs = {
+            str(value.name): value
+            for value in values
+            if value not in constant and (value.dtype is None or value.dtype.is_floating_point())
+        }
+        self._named = {self._name(value) for node in quantized.graph for value in node.outputs}
+        self._twins = dict(_twins(quantized, reference, constant, weights))
+
+    def result(self, node: ir.Node) -> tuple[Match | None, list[ir.Node]]:
+        """Where the layer that starts at `node` ends, and the nodes up to there."""
+        twin = self._twins.get(node)
+        if chain := _up_to_quantize(node):
+            name = self._quantized_name(chain[-1]) or (twin and twin.outputs[0].name)
+            return self._match(chain[-1].outputs[0], name, chain), chain
+        # An integer product is cast and rescaled before it is the float tensor again.
+        chain = [node]
+        while node.op_type.endswith("Integer") and len(chain) < 3 and (after := _next(chain[-1])):
+            chain.append(after)
+        plain_end = list(chain)
+        while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
+            varying = [value for value in after.inputs if value is not None and value not in self._fixed]
+            if after.op_type in _CONVERSIONS or (len(varying) > 1 and after.op_type != "Mul"):
+                break
+            chain.append(after)
+        if name := self._name(chain[-1].outputs[0]):
+            return self._match(chain[-1].outputs[0], name, chain), chain
+        if twin and not (twin.op_type == "Gather" or grid_of(_next(node))):
+            return self._match(plain_end[-1].outputs[0], twin.outputs[0].name, plain_end), plain_end
+        return None, []
+
+    def source(self, node: ir.Node) -> Match | None:
+        value = next((value for value in node.inputs if value is not None and value not in self._fixed), None)
+        writer = value.producer() if value is not None else None
+        if writer and writer.op_type == "DequantizeLinear" and writer.inputs[0] is not None:
+            writer = writer.inputs[0].producer()
+        name = self._quantized_name(writer) if writer and grid_of(writer) else None
+        return Match(writer.outputs[0], name, grid_of(writer)) if writer and name else None
+
+    def _name(self, value: ir.Value | None) -> str | None:
+        name = str(value.name) if value is not None else ""
+        while name not in self._theirs and _ENDING.search(name):
+            name = _ENDING.sub("", name)
+        return name if name in self._theirs else None
+
+    def _quantized_name(self, writer: ir.Node) -> str | None:
+        stored = writer.outputs[0]
+        readers = [reader.outputs[0] for reader in stored.consumers() if reader.op_type == "DequantizeLinear"]
+        before = writer.inputs[:1] if writer.op_type == "QuantizeLinear" else ()
+        return next(filter(None, map(self._name, (*before, stored, *readers))), None)
+
+    def _match(self, value: ir.Value, name: str | None, chain: list[ir.Node]) -> Match | None:
+        """The match, moved past any BatchNorm or clamp that the quantizer folded in under the old name."""
+        theirs = self._theirs.get(name or "")
+        if theirs is None:
+            return None
+        grid = grid_of(chain[-1]) if chain[-1].op_type != "DequantizeLinear" else None
+        clamped = (grid and grid.low == 0) or any(node.op_type in _CLAMPS for node in chain)
+        kept = {node.op_type for node in _readers_past_conversions(value)}
+        foldable = {"BatchNormalization", *(_CLAMPS if clamped else ())} - kept
+        while (maker := theirs.producer()) and (after := _next(maker)) and after.op_type in foldable:
+            if after.outputs[0].name in self._named:
+                break
+            theirs = after.outputs[0]
+        return Match(value, str(theirs.name), grid)
+
+
+def _readers_past_conversions(value: ir.Value) -> Iterator[ir.Node]:
+    for reader in value.consumers():
+        yield from (
+            _readers_past_conversions(reader.outputs[0]) if reader.op_type in _CONVERSIONS else [reader]
+        )
+
+
+def _twins(
+    quantized: ir.Model, reference: ir.Model, constant: Set[ir.Value], weights: Mapping[ir.Node, Weight]
+) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Pairs of weighted nodes with one name or, where both graphs list the same sizes, one place."""
+    ours = [weight for node, weight in weights.items() if node.graph is quantized.graph]
+    theirs = [weight for node in reference.graph if (weight := find_weight(node, constant))]
+    by_name = {weight.node.name: weight for weight in theirs}
+    in_step = [weight.count for weight in ours] == [weight.count for weight in theirs]
+    for place, weight in enumerate(ours):
+        twin = by_name.get(_ENDING.sub("", str(weight.node.name))) or (theirs[place] if in_step else None)
+        if twin and twin.count == weight.count:
+            yield weight.node, twin.node

@@ -1,0 +1,191 @@
+"""Measure what a disturbance of some tensors does to a float model's outputs.
+
+    damage = mean over the outputs and their slices of  sum (disturbed - clean)^2 / sum clean^2
+
+The graph is cut after each tensor that may be disturbed, into a chain of sessions that together hold the
+weights once. A disturbance then re-runs only the links that it reaches.
+"""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.workspace import Workspace
+from quant.validation.slices import Slice, find_slices, is_distribution
+from quant.validation.tally import as_numbers, difference, finite, power, same_shape, tally_reference
+from quant.validation.weights import fixed_values, reads
+
+Disturb = Callable[[str, np.ndarray], np.ndarray]
+Part = tuple[str, Slice | None]  # an output, or a slice of it
+
+MAX_DAMAGE = 1e6  # stands for outputs that became NaN or infinite
+_MAX_WORKERS = 8  # each holds one pass's live tensors
+
+
+@dataclass
+class _Link:
+    nodes: list[ir.Node]
+    inputs: list[str]
+    outputs: list[str]
+    session: Any = None  # made on first use, when the types of the inputs are known
+
+
+class Probe:
+    """Disturbs any of `tensors`, which are inputs of the model or results of its top graph."""
+
+    def __init__(self, model: ir.Model, tensors: Sequence[str], workspace: Workspace) -> None:
+        self._model = model
+        # A pool of threads for each link would be thousands in all, so groups run side by side instead.
+        self._workers = min(workspace.threads or os.cpu_count() or 1, _MAX_WORKERS)
+        self._workspace = copy.copy(workspace)
+        self._workspace.threads = 1
+        self._fixed = fixed_values(model.graph)
+        self._outputs = [str(value.name) for value in model.graph.outputs if value not in self._fixed]
+        self._links = self._cut(set(tensors))
+        self._last_reader = {name: place for place, link in enumerate(self._links) for name in link.inputs}
+        self._turn = threading.Lock()
+
+    def damage(
+        self, feed: Mapping[str, np.ndarray], groups: Sequence[Sequence[str]], disturb: Disturb
+    ) -> list[float]:
+        """The damage of each group, when `disturb(name, value)` replaces each of its tensors.
+
+        `value` is the FP32 value, changed only by earlier tensors of the same group. Groups run on several
+        threads, so `disturb` is called in no fixed order, though never twice at once.
+        """
+        return [float(row.mean()) if row.size else 0.0 for row in self.effects(feed, groups, disturb)]
+
+    def effects(
+        self,
+        feed: Mapping[str, np.ndarray],
+        groups: Sequence[Sequence[str]],
+        disturb: Disturb,
+        parts: Sequence[Part] | None = None,
+    ) -> np.ndarray:
+        """Noise power over signal power, [groups, parts]. By default the parts are found from this feed."""
+        clean: dict[str, Any] = dict(feed)
+        for link in self._links:
+            clean |= self._run(link, clean)
+        expected = {name: as_numbers(clean[name]) for name in self._outputs}
+        chosen = list(_parts(expected)) if parts is None else parts
+        signals = [
+            power(_select(finite(expected[name]), piece)) if name in expected else 0 for name, piece in chosen
+        ]
+
+        def measure(group: Sequence[str]) -> list[float]:
+            errors = {
+                name: difference(*same_shape(expected[name], as_numbers(value)))
+                for name, value in self._spread(clean, set(group), disturb).items()
+                if name in expected
+            }
+            return [
+                min(power(_select(errors[name], piece)) / signal, MAX_DAMAGE)
+                if name in errors and signal
+                else 0.0
+                for (name, piece), signal in zip(chosen, signals, strict=True)
+            ]
+
+        with ThreadPoolExecutor(self._workers) as pool:
+            return np.array(list(pool.map(measure, groups))).reshape(len(groups), len(chosen))
+
+    def _spread(self, clean: Mapping[str, Any], group: set[str], disturb: Disturb) -> dict[str, Any]:
+        """The tensors that differ from `clean` at the end, every changed output among them."""
+        changed: dict[str, Any] = {}
+
+        def replace(names: Sequence[str]) -> None:
+            for name in filter(group.__contains__, names):
+                with self._turn:
+                    changed[name] = np.asarray(
+                        disturb(name, changed.get(name, clean[name])), clean[name].dtype
+                    )
+
+        replace([str(value.name) for value in self._model.graph.inputs])
+        for place, link in enumerate(self._links):
+            if not changed.keys().isdisjoint(link.inputs):
+                changed |= self._run(link, {name: changed.get(name, clean[name]) for name in link.inputs})
+            replace(link.outputs)
+            for name in link.inputs:
+                if self._last_reader[name] == place and name not in self._outputs:
+                    changed.pop(name, None)
+        return changed
+
+    def _run(self, link: _Link, values: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {name: values[name] for name in link.inputs}
+        if link.session is None:
+            link.session = self._workspace.session(self._submodel(link, feed))
+        return dict(zip(link.outputs, link.session.run(link.outputs, feed), strict=True))
+
+    def _cut(self, tensors: set[str]) -> list[_Link]:
+        runs: list[list[ir.Node]] = [[]]
+        for node in self._model.graph:
+            if not self._fixed.issuperset(node.outputs):
+                runs[-1].append(node)
+                if any(value.name in tensors for value in node.outputs):
+                    runs.append([])
+        links, wanted = [], tensors | set(self._outputs)
+        for nodes in reversed(runs):
+            made = [str(value.name) for node in nodes for value in node.outputs if value.name]
+            read = {
+                str(value.name): None for node in nodes for value in reads(node) if value not in self._fixed
+            }
+            inputs = [name for name in read if name not in made]
+            if outputs := [name for name in made if name in wanted]:
+                links.append(_Link(nodes, inputs, outputs))
+                wanted.update(inputs)
+        return links[::-1]
+
+    def _submodel(self, link: _Link, feed: Mapping[str, Any]) -> ir.Model:
+        values = {value.name: value for node in link.nodes for value in (*reads(node), *node.outputs)}
+        constants: dict[ir.Node, None] = {}  # the nodes that compute the fixed values, in running order
+        initializers: dict[ir.Value, None] = {}
+
+        def include(value: ir.Value) -> None:
+            producer = value.producer()
+            if producer is None:
+                initializers[value] = None
+            elif producer not in constants:
+                for source in reads(producer):
+                    include(source)
+                constants[producer] = None
+
+        for value in filter(self._fixed.__contains__, values.values()):
+            include(value)
+        graph = ir.GraphView(
+            [values[name] for name in link.inputs],
+            [values[name] for name in link.outputs],
+            nodes=[*constants, *link.nodes],
+            initializers=list(initializers),
+            opset_imports=dict(self._model.opset_imports),
+            name="link",
+        ).clone()
+        for value in graph.inputs:
+            _declare(value, feed[str(value.name)])
+        functions = list(self._model.functions.values())
+        return ir.Model(graph, ir_version=max(self._model.ir_version, 4), functions=functions)
+
+
+def _declare(value: ir.Value, example: Any) -> None:
+    if isinstance(example, np.ndarray):
+        value.type = ir.TensorType(ir.DataType.from_numpy(example.dtype))
+        value.shape = ir.Shape([None] * example.ndim)
+    elif value.type is None and example:
+        value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(example[0].dtype)))
+
+
+def _parts(outputs: Mapping[str, np.ndarray]) -> Iterator[Part]:
+    floats = {name: values for name, values in outputs.items() if values.dtype.kind == "f"}
+    for name, values in (floats or outputs).items():
+        plain = not floats or is_distribution(values)
+        slices = [] if plain else find_slices(tally_reference(values, batched=values.ndim > 1))
+        yield from [(name, piece) for piece in slices] or [(name, None)]
+
+
+def _select(values: np.ndarray, piece: Slice | None) -> np.ndarray:
+    return values if piece is None else np.take(values, piece.channels, piece.axis)

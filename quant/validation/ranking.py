@@ -1,0 +1,183 @@
+"""Rank a quantized model's layers by the damage that each does to the outputs.
+
+A layer's damage is measured by running the FP32 model with that one layer's result swapped in. Where the
+budget does not cover every layer, the rest are estimated:
+    damage ~ own noise * sensitivity, with log(sensitivity) interpolated between the measured neighbours
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from calib import Batch
+from quant.devices.profile import Device
+from quant.graph.load import load
+from quant.graph.workspace import Workspace
+from quant.progress import track
+from quant.validation.layer_errors import Histogram, LayerErrors
+from quant.validation.probe import MAX_DAMAGE, Part, Probe
+from quant.validation.tally import decibels
+
+# Work is counted in multiply-adds, never in seconds, so that a run's results do not depend on the host.
+_VALUE_COST = 100  # of writing one value and passing it on
+_LAYER_COST = 3e6  # of one call into the runtime
+_LEAST_WORK = 2e9  # one pass of a smaller model counts as this much, which buys it more passes
+_LAST_LAYERS = 8  # always measured: they cost little, and a range shared by boxes and scores lies there
+_HISTOGRAMS = 6
+
+
+@dataclass(frozen=True)
+class LayerDamage:
+    """One layer. A figure is None where it could not be measured."""
+
+    name: str
+    op_type: str
+    precision: str
+    position: int  # in running order
+    weights: int  # how many; 0 for a layer without
+    multiply_adds: int | None  # per batch
+    own_snr_db: float | None
+    accumulated_snr_db: float | None
+    clipped_share: float | None
+    damage: float  # output noise power over signal power, averaged over outputs and slices; 0 if unknown
+    basis: str | None  # of the damage: "measured", "estimated", or None if unknown
+    effects: tuple[float, ...] = ()  # the measured damage to each part that was asked for
+    histogram: Histogram | None = None
+
+
+def rank_layers(
+    quantized: Path,
+    reference: Path,
+    batches: Sequence[Batch],
+    device: Device,
+    workspace: Workspace,
+    budget: float,
+) -> list[LayerDamage]:
+    """The weighted layers, worst first. `budget` is the work allowed, in passes of the FP32 model."""
+    models = load(quantized, workspace), load(reference, workspace)
+    return [layer for layer in study_layers(*models, batches, device, workspace, budget) if layer.weights]
+
+
+def study_layers(
+    quantized: ir.Model,
+    reference: ir.Model,
+    batches: Sequence[Batch],
+    device: Device,
+    workspace: Workspace,
+    budget: float,
+    parts: Sequence[Part] | None = None,
+) -> list[LayerDamage]:
+    """Every layer, with or without weights, worst first: by damage, or by own error with no budget."""
+    errors = LayerErrors(quantized, reference, batches, device, workspace)
+    noise = {
+        name: min(errors.sums[name].own_noise / errors.sums[name].signal, MAX_DAMAGE)
+        for name in errors.measured
+        if errors.sums[name].signal
+    }
+    effects: dict[str, np.ndarray] = {}
+    if budget and noise:
+        effects = _measure(errors, noise, reference, batches, workspace, budget, parts)
+    damage = _estimate(noise, effects) if effects else {}
+    order = sorted(errors.layers, key=lambda layer: -(damage or noise).get(layer.name, -1))
+    positions = {layer.name: place for place, layer in enumerate(errors.layers)}
+    shown = [layer.name for layer in order if layer.ranged and layer.name in noise][:_HISTOGRAMS]
+    ranked = []
+    for layer in order:
+        name, sums = layer.name, errors.sums[layer.name]
+        ranked.append(
+            LayerDamage(
+                name=name,
+                op_type=layer.node.op_type,
+                precision=layer.precision,
+                position=positions[name],
+                weights=layer.weight.count if layer.weight else 0,
+                multiply_adds=sums.multiply_adds // len(batches) if sums.shapes else None,
+                own_snr_db=decibels(sums.signal, sums.own_noise) if name in noise else None,
+                accumulated_snr_db=decibels(sums.signal, sums.accumulated_noise) if name in noise else None,
+                clipped_share=sums.clipped / sums.ranged_values if sums.ranged_values else None,
+                damage=damage.get(name, 0.0),
+                basis="measured" if name in effects else "estimated" if name in damage else None,
+                effects=tuple(effects[name].tolist()) if name in effects and parts else (),
+                histogram=errors.histogram(layer) if name in shown else None,
+            )
+        )
+    errors.discard()
+    return ranked
+
+
+def _measure(
+    errors: LayerErrors,
+    noise: Mapping[str, float],
+    reference: ir.Model,
+    batches: Sequence[Batch],
+    workspace: Workspace,
+    budget: float,
+    parts: Sequence[Part] | None,
+) -> dict[str, np.ndarray]:
+    """The effects [parts] of as many layers as the budget covers, then on as many samples."""
+    work = np.array([s.multiply_adds + _VALUE_COST * s.values for s in errors.sums.values()]) / len(batches)
+    work += _LAYER_COST
+    after = (work.sum() - np.cumsum(work) + _LAYER_COST) / work.sum()  # in passes
+    cost = {name: float(share) for name, share in zip(errors.sums, after, strict=True) if name in noise}
+    left = budget * max(1, _LEAST_WORK / work.sum())
+    layer_of = {errors.measured[name].reference: name for name in noise}
+    probe = Probe(reference, list(layer_of), workspace)
+
+    def run(names: Sequence[str], sample: int) -> dict[str, np.ndarray]:
+        nonlocal left
+        left -= 1 + sum(cost[name] for name in names)
+        groups = [[errors.measured[name].reference] for name in names]
+
+        def swap(tensor: str, _: np.ndarray) -> np.ndarray:
+            return errors.own_result(layer_of[tensor], sample)
+
+        rows = probe.effects(batches[sample].feed, groups, swap, parts)
+        return {name: row if row.size else np.zeros(1) for name, row in zip(names, rows, strict=True)}
+
+    def affordable(wanted: Sequence[str], allowance: float) -> list[str]:
+        unique = list(dict.fromkeys(wanted))
+        return unique[
+            : max(1, int(np.searchsorted(np.cumsum([cost[n] for n in unique]), allowance, "right")))
+        ]
+
+    names = list(noise)
+    if sum(cost.values()) <= left:
+        found = run(names, 0)
+    else:
+        # Half the budget learns how sensitive each stretch is; the rest goes where that points.
+        noisiest = sorted(names, key=lambda name: -noise[name])
+        spread = [names[int(len(names) * (step * 0.618034 % 1))] for step in range(len(names))]
+        mixed = [name for pair in zip(noisiest, spread, strict=True) for name in pair]
+        found = run(affordable([noisiest[0], *names[: -_LAST_LAYERS - 1 : -1], *mixed], left / 2), 0)
+        guess = _estimate(noise, found)
+        if rest := sorted((name for name in names if name not in found), key=lambda name: -guess[name]):
+            found |= run(affordable(rest, left - 1), 0)
+    runs = {name: [row] for name, row in found.items()}
+    worst = sorted(found, key=lambda name: -found[name].mean())
+    for sample in track(range(1, len(batches)), "Measuring damage"):
+        if left > 2:
+            for name, row in run(affordable(worst, left - 1), sample).items():
+                runs[name] += (
+                    [row] if row.shape == found[name].shape else [np.full_like(found[name], row.mean())]
+                )
+    return {name: np.mean(rows, 0) for name, rows in runs.items()}
+
+
+def _estimate(noise: Mapping[str, float], effects: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The damage of every layer in `noise`, which is in running order."""
+    measured = {name: float(row.mean()) for name, row in effects.items()}
+    known = [
+        (place, np.log(measured[name] / noise[name]))
+        for place, name in enumerate(noise)
+        if measured.get(name) and noise[name]
+    ]
+    sensitivity = (
+        np.exp(np.interp(range(len(noise)), *np.transpose(known))) if known else np.zeros(len(noise))
+    )
+    # The top of the list is for what was measured: a guess never outranks it.
+    ceiling = 0.99 * max(measured.values())
+    guesses = np.minimum(sensitivity * list(noise.values()), ceiling)
+    return dict(zip(noise, guesses.tolist(), strict=True)) | measured

@@ -1,0 +1,88 @@
+"""Judge one file under several devices, shard by shard, here or on a cluster."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+
+from calib import Dataset
+from calib.shards import run_shards, shard_size
+from quant.devices.profile import Device
+from quant.graph.workspace import Workspace
+from quant.progress import track
+from quant.simulator import Simulator
+from quant.validation.comparison import Judge
+from quant.validation.evidence import Baseline, Errors
+from quant.validation.goal import Goal
+from quant.validation.metrics import users_metric
+from quant.validation.task import BUILT_IN, Task
+
+# Each shard loads every model afresh and keeps FP32's outputs on disk, so it is neither tiny nor huge.
+_LEAST_SHARD, _LARGEST_SHARD, _SHARDS = 32, 256, 8
+
+
+@dataclass(frozen=True)
+class DeviceRun:
+    errors: Errors
+    saturated_pairs: Counter[str]  # by node
+    overflows: Counter[str]
+
+    def merge(self, other: "DeviceRun") -> "DeviceRun":
+        pairs, overflows = self.saturated_pairs + other.saturated_pairs, self.overflows + other.overflows
+        return DeviceRun(self.errors.merge(other.errors), pairs, overflows)
+
+
+@dataclass(frozen=True)
+class Runs:
+    baseline: Baseline
+    devices: tuple[DeviceRun, ...]
+
+    def merge(self, other: "Runs") -> "Runs":
+        return Runs(
+            self.baseline.merge(other.baseline), tuple(map(DeviceRun.merge, self.devices, other.devices))
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every shard is to do. It travels to the workers."""
+
+    devices: Sequence[Device]
+    outputs: Sequence[str]  # the quantized model's, in the order of FP32's
+    goal: Goal
+    task: Task
+    threads: int | None
+    provider: str | None
+
+
+def run_devices(quantized: Path, reference: Path, dataset: Dataset, job: Job, scheduler: str | None) -> Runs:
+    files = [quantized, reference]
+    if scheduler and isinstance(job.goal.metric, str) and job.goal.metric not in BUILT_IN:
+        files.append(Path(job.goal.metric.rpartition(":")[0]).expanduser())
+    size = shard_size(dataset, min(max(len(dataset) // _SHARDS, _LEAST_SHARD), _LARGEST_SHARD))
+    shards = run_shards(partial(_run_shard, job), dataset, scheduler, files, size)
+    total = reduce(Runs.merge, track(shards, "Validating", math.ceil(len(dataset) / size)))
+    return replace(total, baseline=replace(total.baseline, task=job.task))
+
+
+def _run_shard(job: Job, shard: Dataset, files: Sequence[Path]) -> Runs:
+    quantized, reference, *metric_file = files
+    task = job.task
+    if metric_file:  # a worker has its own copy
+        own = users_metric(f"{metric_file[0]}:{str(job.goal.metric).rpartition(':')[2]}")
+        task = replace(task, metrics=(own, *task.metrics[1:]))
+    with Workspace(job.threads, job.provider) as workspace:
+        judge = Judge(reference, shard, job.goal, workspace, task)
+        return Runs(
+            judge.baseline, tuple(_run_device(job, judge, quantized, device) for device in job.devices)
+        )
+
+
+def _run_device(job: Job, judge: Judge, quantized: Path, device: Device) -> DeviceRun:
+    simulator = Simulator(quantized, device, threads=job.threads, count_events=True)
+    errors = judge.measure(partial(simulator.run, job.outputs))
+    events = simulator.events.items()
+    pairs = +Counter({node: int(counts.saturated_pairs) for node, counts in events})
+    return DeviceRun(errors, pairs, +Counter({node: int(counts.overflows) for node, counts in events}))

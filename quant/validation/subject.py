@@ -1,0 +1,51 @@
+"""The two models that are compared."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quant.errors import InputError
+from quant.validation.matching import grid_of
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A quantized file and its FP32 reference, which must take the same inputs and give the same outputs."""
+
+    quantized_path: Path
+    quantized: ir.Model
+    reference_path: Path
+    reference: ir.Model
+
+    def __post_init__(self) -> None:
+        ours, theirs = (model.graph for model in (self.quantized, self.reference))
+        same_inputs = {(v.name, v.dtype) for v in ours.inputs} == {(v.name, v.dtype) for v in theirs.inputs}
+        for kind, same in (("inputs", same_inputs), ("outputs", len(self.outputs) == len(theirs.outputs))):
+            if not same:
+                found, wanted = (
+                    ", ".join(
+                        f"{value.name} ({str(value.dtype).lower()})" for value in getattr(graph, kind)[:6]
+                    )
+                    for graph in (ours, theirs)
+                )
+                raise InputError(
+                    f"{self.quantized_path} is not a quantization of {self.reference_path}: "
+                    f"its {kind} are {found}, and the reference's are {wanted}"
+                )
+
+    @property
+    def outputs(self) -> list[str]:
+        """The quantized model's outputs in the order of the reference's: by name, or else by place."""
+        ours, theirs = ([str(v.name) for v in m.graph.outputs] for m in (self.quantized, self.reference))
+        return theirs if set(theirs) <= set(ours) else ours
+
+    @property
+    def input_ranges(self) -> dict[str, tuple[float, float]]:
+        """The range that the file gives each input that it quantizes at once."""
+        return {
+            str(value.name): (grid.low, grid.high)
+            for value in self.quantized.graph.inputs
+            for reader in value.consumers()
+            if reader.op_type == "QuantizeLinear" and (grid := grid_of(reader))
+        }

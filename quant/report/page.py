@@ -1,0 +1,37 @@
+"""The report as one HTML page."""
+
+from pathlib import Path
+
+import jinja2
+
+from quant.report import charts, wording
+from quant.report.record import Report
+
+_MOST_ROWS = 2000  # of the layer table; the JSON has them all
+_LONGEST_NAME = 120
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["name"] = _name
+    page = environment.get_template("report.html").render(
+        report=report,
+        file_name=Path(report.model.path).name,
+        device=report.worst_device,
+        rows=report.layers.rows[:_MOST_ROWS],
+        total_damage=report.layers.total_damage,
+        say=wording,
+        charts=charts,
+    )
+    # A file name that is not valid UTF-8 arrives with surrogates, which no encoding can write.
+    return page.encode(errors="replace").decode()
+
+
+def _name(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else "…" + text[1 - _LONGEST_NAME :]

@@ -15,7 +15,7 @@ from calib.opening import open_dataset
 from calib.options import DataOptions
 from calib.ranges import choose_range
 from calib.sampling import Parts, split
-from calib.shards import map_shards
+from calib.shards import run_shards, shard_size
 from calib.stats import TensorStats
 
 __all__ = [
@@ -31,7 +31,8 @@ __all__ = [
     "choose_range",
     "gather",
     "load_function",
-    "map_shards",
     "open_dataset",
+    "run_shards",
+    "shard_size",
     "split",
 ]

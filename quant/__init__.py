@@ -1,5 +1,23 @@
 """Quantize ONNX models, and judge them with a device's own arithmetic."""
 
 import os
+from typing import TYPE_CHECKING, Any
+
+from quant.api import Result, quantize
+from quant.errors import InputError
+
+if TYPE_CHECKING:
+    from quant.simulator import Simulator
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__all__ = ["InputError", "Result", "Simulator", "quantize"]
+
+
+def __getattr__(name: str) -> Any:
+    """The simulator brings in the numerical stack, so it is imported when first used."""
+    if name == "Simulator":
+        from quant.simulator import Simulator
+
+        return Simulator
+    raise AttributeError(f"module 'quant' has no attribute {name!r}")

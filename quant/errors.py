@@ -1,5 +1,20 @@
 """The one error that bad input raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """A model, data set, option or file cannot be used. The message names it and the cause."""
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Report the data and simulator packages' refusals as this package's own."""
+    from calib import DataError
+    from kernels_int8 import ModelError
+
+    try:
+        yield
+    except (DataError, ModelError) as error:
+        raise InputError(str(error)) from error

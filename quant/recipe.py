@@ -24,6 +24,8 @@ class LayerChoice:
 
     precision: LayerPrecision | None = None
     reason: str | None = None
+    keep_weights: bool | None = None
+    """An `fp32` layer keeps its float weights, and does not store them in 8 bits."""
     raised_to: LayerPrecision | None = None
     """Where the search for a limit moved the layer, after all weights were fitted."""
     rounding: Rounding | None = None

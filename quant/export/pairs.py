@@ -16,7 +16,12 @@ def insert_pairs(network: Network, plan: Plan) -> None:
     """`network` is a copy of the plan's own, and is edited in place."""
     editor, placement = network.editor, plan.placement
     nodes = list(network.graph)
-    names = {value: name_of(value) for node in nodes for value in (*node.inputs, *node.outputs) if value and value.name}
+    names = {
+        value: name_of(value)
+        for node in nodes
+        for value in (*node.inputs, *node.outputs)
+        if value and value.name
+    }
     views: dict[tuple[str, LayerPrecision], ir.Value] = {}
     for node in nodes:
         width = placement.integer.get(name_of(node))

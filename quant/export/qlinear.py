@@ -5,7 +5,8 @@ An op with no such form on the device stays between its DQ and Q.
 
 import onnx_ir as ir
 
-from quant.ops.layers import Layer, input_of, name_of, sole_consumer
+from quant.graph.values import sole_consumer
+from quant.ops.layers import Layer, input_of, name_of
 from quant.ops.table import clamp_bounds, data_inputs, op_of
 from quant.planning.network import Network
 from quant.planning.plan import Plan
@@ -69,7 +70,10 @@ def _layer_inputs(layer: Layer, output: tuple[ir.Value | None, ...]) -> list[ir.
     if layer.kind == "MatMul":
         if output:
             return [*data, *weight, *output]
-        return [*(value for pair in zip(data, weight, strict=True) for value in pair), *filter(None, [layer.bias])]
+        return [
+            *(value for pair in zip(data, weight, strict=True) for value in pair),
+            *filter(None, [layer.bias]),
+        ]
     if layer.bias is not None and bias is None:
         return None  # a float bias
     if layer.kind == "Conv":

@@ -17,7 +17,9 @@ def write_table(network: Network, table: ir.Value, weights: Weights, column_scal
         if gather.op_type != "Gather" or gather.graph is not network.graph:
             continue
         if not per_row and column_scale is None and not network.device.runs("Gather", "int8"):
-            gather.replace_input_with(0, editor.before(gather, "DequantizeLinear", [stored, scale, zero], "table"))
+            gather.replace_input_with(
+                0, editor.before(gather, "DequantizeLinear", [stored, scale, zero], "table")
+            )
             continue
         indices = gather.inputs[1]
         rows = editor.before(gather, "Gather", [stored, indices], "rows", ir.DataType.INT8)

@@ -18,7 +18,9 @@ def stored_matrix(network: Network, layer: Layer, weights: Weights, *, tied: boo
     table = network.editor.shared(weights.values[0], name)
     if layer.weight_axis == 0:
         return table
-    return network.editor.before(layer.node, "Transpose", [table], f"{name}_transposed", ir.DataType.INT8, perm=[1, 0])
+    return network.editor.before(
+        layer.node, "Transpose", [table], f"{name}_transposed", ir.DataType.INT8, perm=[1, 0]
+    )
 
 
 def channel_scales(weights: Weights) -> np.ndarray:
@@ -39,12 +41,18 @@ def write_static(network: Network, layer: Layer, decided: LayerPlan, input_grid:
         editor, name = network.editor, f"{layer.bias and layer.bias.name}"
         inputs = [editor.constant(values, f"{name}_quantized"), editor.shared(bias_scale, "scale")]
         axis = {"axis": 0} if scale.ndim else {}
-        layer.node.replace_input_with(2, editor.before(layer.node, "DequantizeLinear", inputs, "bias", **axis))
+        layer.node.replace_input_with(
+            2, editor.before(layer.node, "DequantizeLinear", inputs, "bias", **axis)
+        )
 
 
 def write_stored_in_8_bits(network: Network, layer: Layer, weights: Weights, *, tied: bool) -> None:
     """For a layer that computes in float. A runtime folds Cast and Mul as it loads, but never a DQ."""
-    stored, scale, editor = stored_matrix(network, layer, weights, tied=tied), channel_scales(weights), network.editor
+    stored, scale, editor = (
+        stored_matrix(network, layer, weights, tied=tied),
+        channel_scales(weights),
+        network.editor,
+    )
     if not network.casts_weights:
         _dequantize(network, layer, stored, scale)
         return

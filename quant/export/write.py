@@ -44,7 +44,9 @@ def _write_layers(network: Network, plan: Plan, form: Format) -> None:
     for name, decided in plan.layers.items():
         layer = network.layers[name]
         if name in plan.placement.guarded:
-            layer.node.replace_input_with(0, network.editor.before(layer.node, "Sum", [layer.data], "in_float"))
+            layer.node.replace_input_with(
+                0, network.editor.before(layer.node, "Sum", [layer.data], "in_float")
+            )
         if decided.weights is None:
             continue
         if decided.precision in STATIC:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quant.graph.values import constant
+from quant.graph.values import constant, sole_consumer
 from quant.ops.table import op_of
 
 
@@ -173,12 +173,6 @@ def input_of(node: ir.Node, index: int) -> ir.Value:
 
 def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.const_value is not None
-
-
-def sole_consumer(value: ir.Value) -> ir.Node | None:
-    consumers = value.consumers()
-    alone = len(consumers) == 1 and not value.is_graph_output() and consumers[0].graph is value.graph
-    return consumers[0] if alone else None
 
 
 def as_layer(node: ir.Node, *, with_bias_add: bool) -> Layer | None:

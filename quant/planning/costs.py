@@ -21,7 +21,9 @@ class Timer:
         for node in network.graph:
             name, op, size = name_of(node), op_of(node), network.size(node.outputs[0])
             self._reads[name] = [name_of(value) for value in data_inputs(node) if not is_constant(value)]
-            self._sizes |= {name_of(v): network.size(v) for v in (*data_inputs(node), *node.outputs) if v.name}
+            self._sizes |= {
+                name_of(v): network.size(v) for v in (*data_inputs(node), *node.outputs) if v.name
+            }
             if name in network.layers:
                 self._nodes[name] = _layer_times(network, network.layers[name], costs)
             elif op.role != "clamp" and op.gain != "reshapes" and data_inputs(node):

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quant.ops.layers import name_of
-
 Inputs = Sequence[ir.Value | None]
 
 
@@ -46,7 +44,13 @@ class Editor:
         return self._shared[key]
 
     def before(
-        self, anchor: ir.Node, op: str, inputs: Inputs, name: str, dtype: ir.DataType | None = None, **attributes: Any
+        self,
+        anchor: ir.Node,
+        op: str,
+        inputs: Inputs,
+        name: str,
+        dtype: ir.DataType | None = None,
+        **attributes: Any,
     ) -> ir.Value:
         """Add a node in front of `anchor` and return its output."""
         node = self.node(op, inputs, [ir.val(self.fresh(name), dtype or ir.DataType.FLOAT)], attributes)
@@ -74,7 +78,9 @@ class Editor:
             self.graph.insert_after(producer, node)
         return output
 
-    def node(self, op: str, inputs: Inputs, outputs: Sequence[ir.Value], attributes: Mapping[str, Any]) -> ir.Node:
+    def node(
+        self, op: str, inputs: Inputs, outputs: Sequence[ir.Value], attributes: Mapping[str, Any]
+    ) -> ir.Node:
         """A node that is in no graph yet. `op` is `Type` or `domain:Type`."""
         domain, _, op_type = op.rpartition(":")
         self.model.opset_imports.setdefault(domain, 1)

@@ -94,7 +94,9 @@ def fit_layer(
         correction = evidence.correction(matrix)
         if given.refit is None:
             gained = held_out.quantized @ correction[:, judged].mT
-            rate = round(float(np.clip(np.vdot(gained, missing) / (np.vdot(gained, gained) + 1e-30), 0, 1)), 2)
+            rate = round(
+                float(np.clip(np.vdot(gained, missing) / (np.vdot(gained, gained) + 1e-30), 0, 1)), 2
+            )
         correction *= np.float32(rate)
         target = np.add(correction, matrix, out=correction)
 
@@ -106,7 +108,9 @@ def fit_layer(
         if given.rounding or np.vdot(fed_left, fed_left) < np.vdot(left, left):
             weights, rounding, left = fed, "feedback", fed_left
 
-    shift = evidence.mean_drift @ matrix.mT + evidence.mean @ (matrix - weights.real()).mT  # [groups, 1, outputs]
+    shift = (
+        evidence.mean_drift @ matrix.mT + evidence.mean @ (matrix - weights.real()).mT
+    )  # [groups, 1, outputs]
     corrects = given.bias_correction
     if corrects is None:
         mean_left = left.mean(1, keepdims=True)

@@ -9,8 +9,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 import calib
 from quant.devices.profile import Scheme
-from quant.graph.values import constant
-from quant.ops.layers import is_constant, name_of, sole_consumer
+from quant.graph.values import constant, sole_consumer
+from quant.ops.layers import is_constant, name_of
 from quant.ops.table import clamp_bounds, data_inputs, op_of
 from quant.options import LayerPrecision
 from quant.planning.network import Network
@@ -167,4 +167,6 @@ class GridMaker:
 
     def _at_least(self, key: GridKey, scale: float) -> None:
         if self.plan.grids[key].scale < scale:
-            self.plan.grids |= dict.fromkeys(self._groups.subset(key), replace(self.plan.grids[key], scale=scale))
+            self.plan.grids |= dict.fromkeys(
+                self._groups.subset(key), replace(self.plan.grids[key], scale=scale)
+            )

@@ -64,7 +64,9 @@ def importance(region: Region, consumers: list[Consumer], statistics: Statistics
     for value in region.channels:
         if value.name in statistics.fit and region.leaks(value) and (final or not consumers):
             power = statistics.fit[value.name].mean_square + _TINY
-            relative_to = np.maximum(power, 1e-10 * power.max()) if final else np.full_like(power, power.mean())
+            relative_to = (
+                np.maximum(power, 1e-10 * power.max()) if final else np.full_like(power, power.mean())
+            )
             weights += region.total(value, (power > _TINY) / relative_to / len(power))
     return weights
 

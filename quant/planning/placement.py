@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from quant.ops.layers import Layer, is_constant, name_of, sole_consumer
+from quant.graph.values import sole_consumer
+from quant.ops.layers import Layer, is_constant, name_of
 from quant.ops.table import data_inputs, op_of
 from quant.options import STATIC, LayerPrecision
 from quant.planning.network import Network
@@ -129,7 +130,12 @@ class _Placer:
         for node in self.network.graph:
             depth[node] = 1 + max((depth.get(earlier, 0) for earlier in node.predecessors()), default=0)
             inputs = data_inputs(node)
-            if node.op_type != "Add" or node in self.integer or node.name in self.in_float or len(inputs) != 2:
+            if (
+                node.op_type != "Add"
+                or node in self.integer
+                or node.name in self.in_float
+                or len(inputs) != 2
+            ):
                 continue
             skip, main = sorted(inputs, key=lambda value: depth.get(value.producer(), 0))
             convolution = main.producer()

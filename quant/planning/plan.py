@@ -112,6 +112,8 @@ class Plan:
     """Nodes other than layers that compute in FP16."""
     bodies: dict[tuple[str, str], "Plan"] = field(default_factory=dict)
     """The plans of If, Loop and Scan bodies, by node and attribute name."""
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The lowest and highest value of each float input of the graph during calibration."""
     notes: list[str] = field(default_factory=list)
 
     def walk(self) -> list["Plan"]:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 import calib
 from quant.devices.profile import Costs, Device
+from quant.errors import InputError
 from quant.graph.bodies import bodies
 from quant.graph.shapes import observe
 from quant.graph.workspace import Workspace
@@ -15,6 +16,7 @@ from quant.ops.layers import Layer, name_of
 from quant.options import STATIC, LayerPrecision
 from quant.planning.equalization import equalize
 from quant.planning.grids import GridMaker
+from quant.planning.half import place_half
 from quant.planning.network import Network
 from quant.planning.placement import place, quantized_inputs
 from quant.planning.plan import LayerPlan, Placement, Plan
@@ -29,6 +31,12 @@ _BODY_CALLS = 256
 
 # A float layer with less than this share of all weights keeps them in FP32.
 _NEGLIGIBLE_WEIGHTS = 0.002
+
+_LADDER: dict[LayerPrecision, tuple[LayerPrecision, ...]] = {
+    "w4": ("w8",),
+    "int8": ("dynamic", "a16", "fp16"),
+    "a16": ("fp16",),
+}
 
 
 @dataclass(frozen=True)
@@ -45,16 +53,23 @@ class Planner:
     """Plans one graph, and its bodies through planners of their own. Edits the model as it goes."""
 
     def __init__(self, model: ir.Model, data: Data | None, request: Request) -> None:
-        self._request, self._data = request, data
+        self.request, self._data = request, data
         recipe, workspace = request.recipe, request.workspace
         self._bodies = dict(self._plan_bodies(model))
         seen = observe(model, workspace, next(iter(data.fit)).feed) if data else {}
-        self._network = network = Network(model, {n: s for n, (_, s) in seen.items()}, request.device, workspace)
+        self._network = network = Network(
+            model, {n: s for n, (_, s) in seen.items()}, request.device, workspace
+        )
         self._in_float = set(request.excluded)
         self._statistics = data and Statistics(network, data, with_held_out=not recipe.options.fast)
 
         layers = {name: self._first_choice(layer) for name, layer in network.layers.items()}
-        plan = Plan(network, layers, self._place(layers), tables=plan_tables(network, request.excluded))
+        plan = Plan(
+            network,
+            layers,
+            self._place(layers),
+            tables=plan_tables(network, request.excluded, recipe.options),
+        )
         if self._statistics is not None:
             self._avoid_unbounded(plan, self._statistics)
             self._equalize(plan, self._statistics)
@@ -82,39 +97,62 @@ class Planner:
         for name in own:
             layer, weights = self._network.layers[name], plan.layers[name].weights
             if weights is not None:
-                form = weight_format(plan, layer, self._request.recipe.options.block_size)
-                if form.block_size != weights.block_size or form.block_size or np.any(weights.scale < form.least_scale):
-                    round_layer(plan, layer, self._request.recipe.options.block_size)
+                form = weight_format(plan, layer, self.request.recipe.options.block_size)
+                if (
+                    form.block_size != weights.block_size
+                    or form.block_size
+                    or np.any(weights.scale < form.least_scale)
+                ):
+                    round_layer(plan, layer, self.request.recipe.options.block_size)
         return plan
+
+    def rungs(self) -> dict[str, list[LayerPrecision]]:
+        """For each layer that may still move, the higher precisions that it can take, lowest first."""
+        found = {name: rungs for body in self._bodies.values() for name, rungs in body.rungs().items()}
+        for name, decided in self._fitted.layers.items():
+            is_final = decided.exact and decided.precision == "fp32"
+            if not is_final and self.request.recipe.choice(name).precision is None:
+                higher = _LADDER.get(decided.precision, ())
+                layer = self._network.layers[name]
+                found[name] = [*(rung for rung in higher if self._is_worth_trying(layer, rung)), "fp32"]
+        return found
+
+    def _is_worth_trying(self, layer: Layer, rung: LayerPrecision) -> bool:
+        # ONNX Runtime on a CPU widens FP16 back to FP32, so that rung would only be slower than the last.
+        is_emulated = rung == "fp16" and self._network.casts_weights
+        has_form = rung != "a16" or self.request.recipe.options.format == "qdq"
+        return has_form and not is_emulated and self._obstacle(layer, rung) is None
 
     def _plan_bodies(self, model: ir.Model) -> list[tuple[tuple[str, str], "Planner"]]:
         places = {
             attribute.as_graph(): (name_of(node), attribute.name)
             for node in model.graph
             for attribute in node.attributes.values()
-            if attribute.type == ir.AttributeType.GRAPH and node.name not in self._request.excluded
+            if attribute.type == ir.AttributeType.GRAPH and node.name not in self.request.excluded
         }
         planners = []
-        for body in bodies(model, self._request.workspace, self._data.fit if self._data else (), _BODY_CALLS):
+        for body in bodies(model, self.request.workspace, self._data.fit if self._data else (), _BODY_CALLS):
             if body.graph in places:
                 calls = [calib.Batch(feed, ("",), None, 0) for feed in body.feeds]
                 spare = len(calls) // 8
                 data = Data(calls[spare:], calls[:spare] or None) if calls else None
-                planners.append((places[body.graph], Planner(body.model, data, self._request)))
+                recipe = replace(self.request.recipe, rescaling={}, ranges={})
+                planner = Planner(body.model, data, replace(self.request, recipe=recipe))
+                planners.append((places[body.graph], planner))
         return planners
 
     def _first_choice(self, layer: Layer) -> LayerPlan:
-        if layer.name in self._request.excluded:
+        if layer.name in self.request.excluded:
             return LayerPlan("fp32", "excluded", exact=True)
         if not np.isfinite(layer.float_weight()).all():
             return LayerPlan("fp32", "its weights hold NaN or infinity", exact=True)
-        wanted = self._request.recipe.options.precision
-        obstacle = self.obstacle(layer, wanted)
+        wanted = self.request.recipe.options.precision
+        obstacle = self._obstacle(layer, wanted)
         return LayerPlan("fp32", obstacle) if obstacle else LayerPlan(wanted, exact=wanted == "fp16")
 
-    def obstacle(self, layer: Layer, precision: LayerPrecision) -> str | None:
+    def _obstacle(self, layer: Layer, precision: LayerPrecision) -> str | None:
         """Why the layer cannot compute in this precision, if it cannot."""
-        device = self._request.device
+        device = self.request.device
         if not device.runs(layer.kind, precision):
             return f"{device.name} has no {precision} {layer.kind}"
         if precision in STATIC and self._data is None:
@@ -129,6 +167,7 @@ class Planner:
 
     def _update(self, plan: Plan) -> None:
         """Bring placement and grids in line with the layers' precisions."""
+        place_half(plan, self._statistics, self.request.excluded, self.request.recipe.options)
         plan.placement = self._place(plan.layers)
         if self._statistics is not None:
             self._grids.assign(plan)
@@ -141,8 +180,10 @@ class Planner:
     def _avoid_unbounded(self, plan: Plan, statistics: Statistics) -> None:
         """Whatever touches a tensor with infinite or mask-like values stays in float."""
         network, rounded = self._network, self._rounded_tensors(plan)
+        inputs = [name_of(value) for value in network.graph.inputs if value.dtype == ir.DataType.FLOAT]
         if rounded:
-            statistics.need([*rounded, *(name_of(layer.data) for layer in network.layers.values())])
+            statistics.need([*rounded, *inputs, *(name_of(layer.data) for layer in network.layers.values())])
+            plan.input_ranges = {name: statistics.bounds(name) for name in inputs if name in statistics.fit}
         while unbounded := {name for name, _ in plan.placement.quantized if statistics.is_unbounded(name)}:
             for node in network.graph:
                 near = [*quantized_inputs(network, node), *node.outputs]
@@ -154,10 +195,10 @@ class Planner:
             plan.placement = self._place(plan.layers)
 
     def _equalize(self, plan: Plan, statistics: Statistics) -> None:
-        recipe, rounded = self._request.recipe, set(self._rounded_tensors(plan))
+        recipe, rounded = self.request.recipe, set(self._rounded_tensors(plan))
         if not rounded or not (recipe.allowed.equalization or recipe.allowed.smoothing or recipe.rescaling):
             return
-        frozen = {*self._request.excluded, *(name for name, decided in plan.layers.items() if decided.exact)}
+        frozen = {*self.request.excluded, *(name for name, decided in plan.layers.items() if decided.exact)}
         done = equalize(self._network, plan.placement, rounded, statistics, recipe, frozen)
         plan.rescaling = done.choices
         self._in_float |= done.new_nodes
@@ -166,18 +207,20 @@ class Planner:
 
     def _obey_recipe(self, plan: Plan) -> None:
         for name, layer in self._network.layers.items():
-            choice, decided = self._request.recipe.choice(name), plan.layers[name]
-            if choice.precision not in (None, decided.precision) and name not in self._request.excluded:
-                assert choice.precision is not None
-                obstacle = self.obstacle(layer, choice.precision)
-                is_exact = choice.precision == "fp16" or (choice.precision == "fp32" and choice.reason is None)
-                reason = choice.reason or "set by the recipe"
-                plan.layers[name] = (
-                    LayerPlan("fp32", obstacle) if obstacle else LayerPlan(choice.precision, reason, is_exact)
-                )
+            choice = self.request.recipe.choice(name)
+            if choice.precision is None or name in self.request.excluded:
+                continue
+            if choice.precision != "fp32" and (obstacle := self._obstacle(layer, choice.precision)):
+                raise InputError(f"the recipe sets {name!r} to {choice.precision}, but {obstacle}")
+            is_usual = choice.precision == self.request.recipe.options.precision
+            is_exact = choice.precision == "fp16" or (
+                choice.precision == "fp32" and bool(choice.keep_weights)
+            )
+            reason = "" if is_usual else choice.reason or "set by the recipe"
+            plan.layers[name] = LayerPlan(choice.precision, reason, is_exact)
 
     def _keep_sensitive_in_float(self, plan: Plan) -> None:
-        recipe = self._request.recipe
+        recipe = self.request.recipe
         movable = [n for n in plan.layers if n in plan.placement.integer and not recipe.choice(n).precision]
         if self._data is None or not recipe.allowed.float_layers or not movable:
             return
@@ -186,7 +229,7 @@ class Planner:
             self._data.select or self._data.fit,
             movable,
             lambda names: self._place(plan.layers, names),
-            self._request.costs,
+            self.request.costs,
             recipe.options,
         )
         if fallback is not None:

@@ -35,10 +35,14 @@ class WeightFormat:
 
 def nearest(matrix: np.ndarray, form: WeightFormat, column_energy: np.ndarray | None = None) -> Weights:
     """Choose the scales and round each weight alone. `column_energy` [groups, depth] guides 4-bit scales."""
-    scale, zero_point = _four_bit_scales(matrix, form, column_energy) if form.bits == 4 else (_scales(matrix, form), None)
+    scale, zero_point = (
+        _four_bit_scales(matrix, form, column_energy) if form.bits == 4 else (_scales(matrix, form), None)
+    )
     weights = Weights(np.empty(0, np.int8), scale, form.block_size, zero_point)
     scaled = matrix / spread(scale, form.block_size, matrix.shape[-1])
-    values = np.clip(np.rint(scaled, out=scaled), *_limits(weights, matrix.shape[-1]), out=scaled).astype(np.int8)
+    values = np.clip(np.rint(scaled, out=scaled), *_limits(weights, matrix.shape[-1]), out=scaled).astype(
+        np.int8
+    )
     if form.pair_limit:
         second = values[..., 1::2]
         first = values[..., : 2 * second.shape[-1] : 2].astype(np.int16)
@@ -46,10 +50,14 @@ def nearest(matrix: np.ndarray, form: WeightFormat, column_energy: np.ndarray | 
     return replace(weights, values=values)
 
 
-def with_feedback(matrix: np.ndarray, start: Weights, form: WeightFormat, factor: np.ndarray, order: np.ndarray) -> Weights:
+def with_feedback(
+    matrix: np.ndarray, start: Weights, form: WeightFormat, factor: np.ndarray, order: np.ndarray
+) -> Weights:
     """Round again with the scales of `start`. `factor` [groups, depth, depth] is U for the columns in `order`."""
     groups, _, depth = matrix.shape
-    pending = np.ascontiguousarray(matrix.transpose(0, 2, 1)[:, order])  # [groups, depth, outputs]; then errors
+    pending = np.ascontiguousarray(
+        matrix.transpose(0, 2, 1)[:, order]
+    )  # [groups, depth, outputs]; then errors
     values = np.empty(pending.shape, np.int8)
     scales = np.ascontiguousarray(start.scale.transpose(2, 0, 1))  # [blocks, groups, outputs]
     zero_points = None if start.zero_point is None else start.zero_point.transpose(2, 0, 1).astype(np.float32)
@@ -109,7 +117,9 @@ def _scales(matrix: np.ndarray, form: WeightFormat) -> np.ndarray:
         scale = scale.max(keepdims=True)
     if form.power_of_two:
         scale = np.exp2(np.ceil(np.log2(scale)))
-        errors = [np.square(np.clip(np.rint(matrix / s), -127, 127) * s - matrix).sum() for s in (scale, scale / 2)]
+        errors = [
+            np.square(np.clip(np.rint(matrix / s), -127, 127) * s - matrix).sum() for s in (scale, scale / 2)
+        ]
         if errors[1] < errors[0] / 2 and np.all(scale / 2 >= form.least_scale):
             scale = scale / 2
     return np.minimum(scale, form.greatest_scale).astype(np.float32)

@@ -69,7 +69,9 @@ def choose_float_layers(
             new_noise, new_time = outcome([*reasons, *move])
             price = max(new_time - time, 0) / (allowed_time - first_time + 1) + move_macs / spare_macs + 0.02
             worth = (noise - new_noise) / price
-            is_wanted = noise - new_noise > _LEAST_GAIN * noise * min(1, 4 * price) and new_time <= allowed_time
+            is_wanted = (
+                noise - new_noise > _LEAST_GAIN * noise * min(1, 4 * price) and new_time <= allowed_time
+            )
             if is_wanted and (best is None or worth > best[0]):
                 best = worth, move, new_noise, new_time, move_macs
         if best is None:
@@ -117,8 +119,14 @@ def _measure(plan: Plan, groups: list[list[str]], batches: Batches) -> dict[str,
     def rounded(name: str, values: np.ndarray) -> np.ndarray:
         return grids[name].dequantize(grids[name].quantize(values))
 
-    found = np.mean([probe.damage(batch.feed, groups, rounded) for batch in itertools.islice(batches, count)], 0)
-    return {name: min(total, 1e3) / len(group) for group, total in zip(groups, found, strict=True) for name in group}
+    found = np.mean(
+        [probe.damage(batch.feed, groups, rounded) for batch in itertools.islice(batches, count)], 0
+    )
+    return {
+        name: min(total, 1e3) / len(group)
+        for group, total in zip(groups, found, strict=True)
+        for name in group
+    }
 
 
 def _moves(
@@ -136,7 +144,11 @@ def _moves(
             producer = value.producer()
             if producer is not None and producer.name in placement.absorbed:
                 producer = producer.predecessors()[0]
-            if producer is not None and producer.name in plan.network.layers and value.name in placement.produced:
+            if (
+                producer is not None
+                and producer.name in plan.network.layers
+                and value.name in placement.produced
+            ):
                 before.add(name_of(producer))
         pending = [node for name in group for node in values[name].consumers()]
         while pending:

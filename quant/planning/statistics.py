@@ -71,8 +71,12 @@ class Statistics:
 
     def has_channels(self, values: Iterable[ir.Value]) -> bool:
         """False where a channel axis changed its size from one sample to the next."""
-        found = ((value, stats.get(name_of(value))) for value in values for stats in (self.fit, self.held_out))
-        return all(stats is None or len(stats.mean) == self._network.channels(value) for value, stats in found)
+        found = (
+            (value, stats.get(name_of(value))) for value in values for stats in (self.fit, self.held_out)
+        )
+        return all(
+            stats is None or len(stats.mean) == self._network.channels(value) for value, stats in found
+        )
 
     def bounds(self, name: str) -> tuple[float, float]:
         return float(self.fit[name].minimum.min()), float(self.fit[name].maximum.max())

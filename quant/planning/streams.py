@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 import onnx_ir as ir
 
+from quant.graph.values import captured, operands, subgraphs
 from quant.graph.workspace import Workspace
 from quant.ops.layers import is_constant, name_of
 
@@ -42,7 +43,9 @@ class _Spool:
 
 
 class Stream:
-    def __init__(self, model: ir.Model, feeds: Iterator[Mapping[str, np.ndarray]], workspace: Workspace) -> None:
+    def __init__(
+        self, model: ir.Model, feeds: Iterator[Mapping[str, np.ndarray]], workspace: Workspace
+    ) -> None:
         self._model, self._workspace = model, workspace
         self._live = {value: _Spool(workspace) for value in model.graph.inputs}
         self._done: set[ir.Node] = set()
@@ -64,8 +67,15 @@ class Stream:
             return
         stage = self._ancestors(wanted)
         self._done.update(stage)
+        # What later stages need of a quantized tensor is kept as integers, and widened again there.
+        widening = (
+            node for node in stage if node.op_type == "DequantizeLinear" and node.outputs[0] is not wanted
+        )
+        self._done -= {node for node in widening if self._is_awaited(node.outputs[0])}
         inputs = list(dict.fromkeys(v for node in stage for v in self._reads[node] if v in self._live))
-        outputs = [v for node in stage for v in node.outputs if v is wanted or self._is_awaited(v)]
+        outputs = [
+            v for n in stage if n in self._done for v in n.outputs if v is wanted or self._is_awaited(v)
+        ]
         session = self._workspace.session(self._extract(stage, inputs, outputs), config=_LITERAL)
         spools = {value: _Spool(self._workspace) for value in outputs}
         for index in range(self.length):
@@ -97,12 +107,19 @@ class Stream:
     def _extract(self, stage: Sequence[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
         constants = list(dict.fromkeys(v for node in stage for v in self._reads[node] if is_constant(v)))
         view = ir.GraphView(
-            inputs, outputs, nodes=stage, initializers=constants, opset_imports=self._model.opset_imports, name="stage"
+            inputs,
+            outputs,
+            nodes=stage,
+            initializers=constants,
+            opset_imports=self._model.opset_imports,
+            name="stage",
         )
         graph = view.clone()
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             value.shape = None
-        return ir.Model(graph, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
+        return ir.Model(
+            graph, ir_version=self._model.ir_version, functions=list(self._model.functions.values())
+        )
 
 
 # Q and DQ run as written, so the result does not depend on the host's integer kernels.
@@ -111,7 +128,4 @@ _LITERAL = {"session.disable_quant_qdq": "1"}
 
 def _reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the outer tensors that its bodies use."""
-    inner = (n for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH
-             for n in attribute.as_graph().all_nodes())  # fmt: skip
-    values = (value for reader in (node, *inner) for value in reader.inputs if value is not None)
-    return [value for value in values if value.graph is node.graph]
+    return [*operands(node), *(value for body in subgraphs(node) for value in captured(body))]

@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.export.pairs import insert_pairs
-from quant.ops.layers import Layer, input_of, is_constant, name_of, sole_consumer
+from quant.graph.values import sole_consumer
+from quant.ops.layers import Layer, input_of, is_constant, name_of
 from quant.options import BLOCKED, STATIC
 from quant.planning.fitting import Evidence, Rows, fit_layer
 from quant.planning.network import Network
@@ -96,7 +97,9 @@ class _Sweep:
         self.twin = Network(network.model.clone(), network.shapes, network.device, network.workspace)
         for layer in self.twin.layers.values():
             if layer.kind != "MatMul" and layer.bias is None:
-                self.twin.set_bias(layer, np.zeros(network.channels(network.layers[layer.name].output), np.float32))
+                self.twin.set_bias(
+                    layer, np.zeros(network.channels(network.layers[layer.name].output), np.float32)
+                )
         insert_pairs(self.twin, plan)
         self.float = Stream(network.model, feeds(), network.workspace)
         self.quantized = Stream(self.twin.model, feeds(), network.workspace)
@@ -122,7 +125,9 @@ class _Sweep:
             weights, shift, choice = fit_layer(matrix, form, evidence, self.recipe.allowed, given)
             bias = layer.float_bias()
             corrected = shift if shift is None or bias is None else bias + shift
-            plan.layers[layer.name] = replace(plan.layers[layer.name], weights=weights, bias=corrected, fitted_as=choice)
+            plan.layers[layer.name] = replace(
+                plan.layers[layer.name], weights=weights, bias=corrected, fitted_as=choice
+            )
         twin, fitted = self.twin.layers[layer.name], plan.layers[layer.name]
         assert fitted.weights is not None
         self.twin.set_constant(twin.node, 1, layer.from_matrix(fitted.weights.real()), "fitted")
@@ -142,7 +147,9 @@ class _Sweep:
         rows = min(max(_ROWS_PER_COLUMN * depth, _FEWEST_ROWS), _MOST_ELEMENTS // (depth * layer.groups))
         per_sample = -(-max(rows, 256) // self.fit_count)
         exact = self._patches(layer, self.float.advance(layer.data), per_sample, 0)
-        noisy = self._patches(layer, self.quantized.advance(source), per_sample, grid.zero_point if grid else 0)
+        noisy = self._patches(
+            layer, self.quantized.advance(source), per_sample, grid.zero_point if grid else 0
+        )
         parts = []
         for drift, stored in zip(exact, noisy, strict=True):
             if drift.shape != stored.shape or not np.isfinite(drift.sum()):
@@ -155,16 +162,22 @@ class _Sweep:
         self.last = key, Evidence(fit, held_out if held_out.drift.size else None, centred=has_bias)
         return self.last[1]
 
-    def _patches(self, layer: Layer, inputs: Iterator[np.ndarray], per_sample: int, zero: int) -> list[np.ndarray]:
+    def _patches(
+        self, layer: Layer, inputs: Iterator[np.ndarray], per_sample: int, zero: int
+    ) -> list[np.ndarray]:
         """The same random patches from either stream: those to fit on, and the held-out ones."""
         rows, counts = np.empty(0), []
         random = np.random.default_rng(self.recipe.options.seed)
         for data in inputs:
             positions = layer.positions(data.shape)
-            picks = np.sort(random.choice(positions, min(positions, per_sample), replace=False, shuffle=False))
+            picks = np.sort(
+                random.choice(positions, min(positions, per_sample), replace=False, shuffle=False)
+            )
             patches = layer.patches(data, picks, zero)
             if not counts:
-                rows = np.empty((layer.groups, per_sample * self.float.length, patches.shape[2]), patches.dtype)
+                rows = np.empty(
+                    (layer.groups, per_sample * self.float.length, patches.shape[2]), patches.dtype
+                )
             rows[:, sum(counts) : sum(counts) + len(picks)] = patches
             counts.append(len(picks))
         return np.split(rows[:, : sum(counts)], [sum(counts[: self.fit_count])], axis=1)

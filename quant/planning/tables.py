@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.graph.values import constant
+from quant.options import Options
 from quant.planning.network import Network
 from quant.planning.plan import TablePlan
 from quant.planning.rounding import WeightFormat, nearest
@@ -14,7 +15,7 @@ from quant.planning.rounding import WeightFormat, nearest
 _SMALLEST_TABLE = 2048
 
 
-def plan_tables(network: Network, excluded: Collection[str]) -> dict[str, TablePlan]:
+def plan_tables(network: Network, excluded: Collection[str], options: Options) -> dict[str, TablePlan]:
     """Call before rescaling, while a tied layer's weights still equal its table."""
     scheme, tables = network.device.scheme, {}
     form = WeightFormat(per_channel="Gather" in scheme.per_channel, power_of_two=scheme.power_of_two)

@@ -1,0 +1,76 @@
+"""The Python interface. Each argument of `quantize` is the command-line flag of the same name."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quant.options import Format, Method, Precision, Sampling
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run wrote, and how it went."""
+
+    path: Path
+    """The quantized model."""
+    passed: bool
+    """False if an output collapsed or a limit was missed. The model is written all the same."""
+    json_path: Path
+    html_path: Path
+    summary: str = field(repr=False)
+    """The text that the command prints."""
+    report: dict[str, Any] = field(repr=False)
+    """The contents of the JSON report."""
+
+
+def quantize(
+    model: PathLike,
+    calib: Any = None,
+    *,
+    output: PathLike | None = None,
+    eval: Any = None,
+    format: Format | None = None,
+    device: PathLike | None = None,
+    method: Method | None = None,
+    precision: Precision | None = None,
+    block_size: int | None = None,
+    exclude: str | Sequence[str] | None = None,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
+    fast: bool | None = None,
+    tune: bool | None = None,
+    max_drop: float | None = None,
+    min_snr: float | None = None,
+    metric: str | Callable[..., Any] | None = None,
+    preprocess: PathLike | Callable[..., Any] | None = None,
+    tokenizer: PathLike | None = None,
+    text_column: str | None = None,
+    max_tokens: int | None = None,
+    labels: Any = None,
+    samples: int | None = None,
+    sampling: Sampling | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    recipe: PathLike | None = None,
+    save_recipe: PathLike | None = None,
+    report: PathLike | None = None,
+    cache: PathLike | None = None,
+    threads: int | None = None,
+    provider: str | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """Quantize the ONNX file `model`, and write the result with its JSON and HTML reports.
+
+    `calib` and `eval` are a file, a folder, an array, any iterable of arrays, tuples or mappings, or an
+    ONNX Runtime CalibrationDataReader. An argument left at None takes the recipe's value or the default.
+
+    Raises InputError for anything that cannot be used, and then writes nothing.
+    """
+    arguments = {name: value for name, value in locals().items() if value is not None}
+
+    from quant.job import run
+
+    return run(arguments)

@@ -1,0 +1,136 @@
+"""The flags of the command and its subcommands."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
+from collections.abc import Callable
+from typing import get_args
+
+from quant.options import BLOCK_SIZES, Format, Method, Options, Precision, Sampling
+
+_EPILOG = """\
+other commands:
+  quantize validate INT8.onnx --reference FP32.onnx --data DATA   judge any quantized file
+  quantize inspect MODEL [--device NAME]                          what runs as integer, and why
+  quantize devices [NAME]                                         the device profiles
+
+exit codes: 0 done, 1 accuracy limit missed, 2 bad input"""
+
+
+def main_parser() -> ArgumentParser:
+    parser = _parser(
+        "quantize", "MODEL --calib DATA", "Quantize an ONNX model, and prove the result.", _EPILOG
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a float ONNX file")
+    add("--calib", metavar="DATA", help="samples of real input: a folder or file of tensors, photos or text")
+    add("--eval", metavar="DATA", help="samples to report on (default: a held-out part of --calib)")
+    add("-o", "--output", metavar="OUT", help="the file to write (default: MODEL.int8.onnx)")
+
+    add = parser.add_argument_group("target").add_argument
+    add("--device", metavar="NAME", help="a profile from `quantize devices`, or a TOML file (default: cpu)")
+    add("--format", choices=get_args(Format), help="Q/DQ pairs, or integer operators (default: qdq)")
+    add("--precision", choices=get_args(Precision), help="(default: int8)")
+    add("--block-size", type=int, choices=BLOCK_SIZES, help="weights to a scale in w8 and w4 (default: 32)")
+    add(
+        "--input-shape", type=_shape, action="append", metavar="NAME:1x3x224x224", help="fix an input's shape"
+    )
+
+    add = parser.add_argument_group("method").add_argument
+    add("--method", choices=get_args(Method), help="how activation ranges are chosen (default: auto)")
+    add("--exclude", action="append", metavar="PATTERN", help="leave in float: a node name, glob or op type")
+    add("--fast", action="store_true", default=None, help="ranges and nearest rounding only")
+    add("--tune", action="store_true", default=None, help="take kernel costs from this host, not the profile")
+    add("--recipe", metavar="NAME|FILE", help="start from a preset or a saved recipe")
+    add("--save-recipe", metavar="FILE", help="write every decision as TOML")
+    add("--cache", metavar="FILE", help="keep the range statistics for the next run")
+    _add_shared(parser)
+    return parser
+
+
+def _validate_parser() -> ArgumentParser:
+    usage = "INT8.onnx --reference FP32.onnx --data DATA"
+    parser = _parser(
+        "quantize validate", usage, "Judge any tool's quantized file with each device's arithmetic."
+    )
+    add = parser.add_argument
+    add("model", metavar="INT8.onnx", help="the quantized file")
+    add("--reference", required=True, metavar="FP32.onnx", help="the float model")
+    add("--data", required=True, metavar="DATA", help="samples to compare them on")
+    add("--device", default=Options.device, metavar="NAME[,NAME...]|all", help="profiles (default: cpu)")
+    add("--save-vectors", metavar="DIR", help="write inputs and expected outputs as test_data_set_N/*.pb")
+    _add_shared(parser)
+    return parser
+
+
+def _inspect_parser() -> ArgumentParser:
+    parser = _parser("quantize inspect", "MODEL", "List each op as INT8, float or unsupported on a device.")
+    parser.add_argument("model", metavar="MODEL", help="any ONNX file")
+    parser.add_argument("--device", default=Options.device, metavar="NAME", help="a profile (default: cpu)")
+    parser.add_argument("--every-node", action="store_true", help="one row for each node, however many")
+    return parser
+
+
+def _devices_parser() -> ArgumentParser:
+    parser = _parser("quantize devices", "[NAME]", "List the device profiles, or describe one.")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="a profile's name or TOML file")
+    return parser
+
+
+SUBCOMMANDS: dict[str, Callable[[], ArgumentParser]] = {
+    "validate": _validate_parser,
+    "inspect": _inspect_parser,
+    "devices": _devices_parser,
+}
+
+
+def _parser(program: str, usage: str, description: str, epilog: str | None = None) -> ArgumentParser:
+    """Abbreviations are off: one that works today could become ambiguous with a later flag."""
+    return ArgumentParser(
+        program,
+        f"{program} {usage} [options]",
+        description,
+        epilog,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def _add_shared(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("accuracy limit").add_argument
+    add("--max-drop", type=float, metavar="POINTS", help="the most that the task's metric may lose")
+    add("--min-snr", type=float, metavar="DB", help="the least signal-to-noise of any output or slice")
+    add("--metric", metavar="NAME|FILE.py:FUNCTION", help="(default: top-1 with labels, agreement without)")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--preprocess", metavar="NAME|FILE", help="for photos: a preset such as imagenet, or your own")
+    add("--tokenizer", metavar="FILE", help="for text: a tokenizer.json")
+    add("--text-column", metavar="NAME", help="the column of a CSV, TSV or JSONL file that holds the text")
+    add("--max-tokens", type=_at_least(2), metavar="N", help="where a text is cut (default: 256)")
+    add("--labels", metavar="FILE", help="a CSV or TSV of file and class, or a .npy; for --eval if given")
+    add("--samples", type=_at_least(1), metavar="N", help="use at most this many samples")
+    add("--sampling", choices=get_args(Sampling), help="which ones (default: sequential)")
+    add("--batch-size", type=_at_least(1), metavar="N", help="samples to a run of the model")
+    add("--seed", type=_at_least(0), metavar="N", help="for sampling and holding out (default: 0)")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--report", metavar="PREFIX", help="write PREFIX.report.json and PREFIX.report.html")
+    add("--threads", type=_at_least(1), metavar="N", help="(default: all cores)")
+    add("--provider", metavar="NAME", help="the ONNX Runtime provider for the float passes")
+    add("--scheduler", metavar="ADDRESS", help="share the passes over a Dask cluster")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise ArgumentTypeError(f"must be a whole number of {least} or more, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """`NAME:1x3x8`, also with `=`, commas or brackets."""
+    match = re.fullmatch(r"(.+)[:=]\s*[\[(]?(\d+(?:\s*[x,]\s*\d+)*)[\])]?", text.strip(), re.IGNORECASE)
+    if match is None:
+        raise ArgumentTypeError(f"{text!r} is not of the form NAME:1x3x224x224")
+    return match[1], tuple(map(int, re.findall(r"\d+", match[2])))

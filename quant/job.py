@@ -1,0 +1,247 @@
+"""One run of `quantize`, from the user's arguments to the published files."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+import calib
+from quant.api import Result
+from quant.arguments import command_line, data_options, paths_among, settle_recipe
+from quant.devices.inspection import unsupported
+from quant.devices.loading import load_device
+from quant.devices.profile import Device
+from quant.errors import InputError, as_input_errors
+from quant.exclusion import excluded_nodes, matching_labels
+from quant.export.write import write
+from quant.files import Staging
+from quant.graph.clean import clean
+from quant.graph.load import digest, input_specs, is_quantized, load, model_files
+from quant.graph.save import save
+from quant.graph.shapes import fix_input_shapes
+from quant.graph.workspace import Workspace
+from quant.options import BLOCKED, STATIC
+from quant.planning.costs import ACCELERATOR
+from quant.planning.plan import Plan
+from quant.planning.planner import Planner, Request
+from quant.planning.record import recipe_of
+from quant.planning.search import REASON, Search
+from quant.planning.statistics import Data
+from quant.planning.tuning import measure_costs
+from quant.recipe import Recipe
+from quant.report.build import LayerNote, RunNotes, build_report
+from quant.report.files import report_paths
+from quant.toml_files import suggestion
+from quant.validation.goal import Goal
+
+# The shares of the data that are held out for choices and for the report, and the most samples in each.
+_HELD_OUT, _HELD_OUT_FOR_A_LIMIT, _MOST_HELD_OUT = 1 / 8, 1 / 4, 1000
+
+
+def run(arguments: Mapping[str, Any]) -> Result:
+    """`arguments` are those of `quant.quantize` that were given."""
+    with as_input_errors(), Workspace(arguments.get("threads"), arguments.get("provider")) as workspace:
+        return _Job(arguments, workspace).run()
+
+
+class _Job:
+    def __init__(self, arguments: Mapping[str, Any], workspace: Workspace) -> None:
+        self.arguments, self.workspace = arguments, workspace
+        self.source = Path(arguments["model"])
+        self.recipe = settle_recipe(arguments)
+        self.options = options = self.recipe.options
+        self.device = load_device(options.device)
+        self.goal = Goal(options.max_drop, options.min_snr, arguments.get("metric"))
+        _check_request(self.recipe, self.device, has_data="calib" in arguments)
+        self.lines: list[str] = []
+        self.warnings: list[str] = []
+
+    def run(self) -> Result:
+        arguments, workspace = self.arguments, self.workspace
+        model = load(self.source, workspace)
+        if is_quantized(model):
+            raise InputError(
+                f"{self.source} is already quantized. Start from the float model, or judge this one with "
+                f"`quantize validate {self.source} --reference FLOAT.onnx --data DATA`"
+            )
+        output = Path(arguments.get("output") or self.source.with_suffix(f".{self.options.precision}.onnx"))
+        json_path, html_path = report_paths(output, arguments.get("report"))
+        saved_recipe = [Path(arguments["save_recipe"])] if "save_recipe" in arguments else []
+        inputs = [*model_files(self.source), *paths_among(arguments, self.options)]
+        with Staging([output, json_path, html_path, *saved_recipe], inputs) as staging:
+            fix_input_shapes(model, self.options.input_shape)
+            parts, report_data = self._open_data(model)
+            plan, fitted = self._plan(model, parts)
+            save(write(plan, self.options.format), staging.path(output))
+            notes = self._notes(plan, recipe_of(plan, fitted, self.recipe), parts)
+            del plan, fitted, model
+            report = build_report(
+                staging.path(output),
+                self.source,
+                report_data,
+                [self.device],
+                self.goal,
+                workspace,
+                notes=notes,
+                shown_as=output,
+                scheduler=arguments.get("scheduler"),
+            )
+            texts = {json_path: report.to_json(), html_path: report.to_html()}
+            for path, text in (texts | dict.fromkeys(saved_recipe, notes.recipe)).items():
+                staging.path(path).write_text(text, encoding="utf-8")
+            staging.publish()
+        summary = f"{report.summary()}\nReport: {html_path}"
+        return Result(output, report.passed, json_path, html_path, summary, json.loads(texts[json_path]))
+
+    def _open_data(self, model: ir.Model) -> tuple[calib.Parts | None, calib.Dataset | None]:
+        """The calibration data in its parts, and the data to report on."""
+        specs, reading = input_specs(model), data_options(self.arguments, self.options)
+        report_data = None
+        if "eval" in self.arguments:
+            report_data = calib.open_dataset(
+                self.arguments["eval"],
+                specs,
+                dataclasses.replace(reading, samples=None, sampling="sequential"),
+            )
+        if "calib" not in self.arguments:
+            return None, report_data
+        dataset = self._open_calibration_data(specs, reading)
+        share = min(
+            _HELD_OUT_FOR_A_LIMIT if self.options.has_limit else _HELD_OUT, _MOST_HELD_OUT / len(dataset)
+        )
+        parts = calib.split(
+            dataset,
+            select=share if self.options.has_limit or not self.options.fast else 0,
+            report=share if report_data is None else 0,
+            seed=self.options.seed,
+        )
+        self.lines.append(_describe_split(dataset, parts))
+        return parts, report_data or parts.report
+
+    def _open_calibration_data(
+        self, specs: list[calib.InputSpec], reading: calib.DataOptions
+    ) -> calib.Dataset:
+        """With --eval the labels are for that data, though a table of file names may cover this too."""
+        source = self.arguments["calib"]
+        if "eval" in self.arguments and reading.labels is not None:
+            is_table = isinstance(reading.labels, str | os.PathLike) and Path(reading.labels).suffix != ".npy"
+            if is_table and isinstance(source, str | os.PathLike) and Path(source).is_dir():
+                with contextlib.suppress(calib.DataError):
+                    return calib.open_dataset(source, specs, reading)
+            reading = dataclasses.replace(reading, labels=None)
+        return calib.open_dataset(source, specs, reading)
+
+    def _plan(self, model: ir.Model, parts: calib.Parts | None) -> tuple[Plan, Plan]:
+        """The final plan, and the same before any layer was raised to meet a limit."""
+        options, device, workspace = self.options, self.device, self.workspace
+        kept = matching_labels(model, options.exclude, self.source)
+        cleaned = clean(
+            model,
+            workspace,
+            next(iter(parts.fit)).feed if parts else None,
+            min_opset=_least_opset(self.recipe, device),
+            max_opset=device.placement.max_opset,
+            input_shapes=options.input_shape,
+            keep=kept,
+        )
+        self.warnings += cleaned.warnings
+        if faults := unsupported(cleaned.model, device):
+            raise InputError(f"{self.source} cannot run on {device.name}: {'; '.join(faults)}")
+        excluded = excluded_nodes(cleaned.origins, kept)
+        data = None
+        if parts is not None:
+            select = parts.select if parts.select_is_held_out else None
+            data = Data(parts.fit, select, self._cache(cleaned.model, kept), self.arguments.get("scheduler"))
+        costs = measure_costs(workspace) if options.tune else device.costs or ACCELERATOR
+        planner = Planner(cleaned.model, data, Request(device, self.recipe, excluded, costs, workspace))
+        fitted = planner.plan({}, "")
+        _check_recipe_names(self.recipe, fitted, self.arguments.get("recipe"))
+        if not any(plan.layers or plan.tables for plan in fitted.walk()):
+            raise InputError(
+                f"{self.source} has no Conv, MatMul, Gemm or embedding with constant weights to quantize"
+            )
+        raised = {name: choice.raised_to for name, choice in self.recipe.layers.items() if choice.raised_to}
+        if options.has_limit and parts is not None:
+            search = Search(planner, workspace.write(model), parts.select, self.goal, raised)
+            raised = search.run()
+            self.lines += search.notes
+        return planner.plan(raised, REASON), fitted
+
+    def _cache(self, model: ir.Model, kept: set[str]) -> calib.StatsCache | None:
+        if "cache" not in self.arguments:
+            return None
+        # Each of these can change which values a tensor's name stands for.
+        cleaning = (dict(self.options.input_shape), sorted(kept), [node.name for node in model.graph])
+        key = hashlib.sha256(f"{digest(self.source)} {cleaning}".encode()).hexdigest()
+        return calib.StatsCache(Path(self.arguments["cache"]), key)
+
+    def _notes(self, plan: Plan, recipe: Recipe, parts: calib.Parts | None) -> RunNotes:
+        plans = plan.walk()
+        return RunNotes(
+            command=command_line(self.arguments),
+            recipe=recipe.to_toml(),
+            layers={
+                name: LayerNote(decided.precision, decided.reason)
+                for one in plans
+                for name, decided in one.layers.items()
+            },
+            lines=[*self.lines, *(note for one in plans for note in one.notes)],
+            warnings=self.warnings,
+            calibration_range=plan.input_ranges,
+            held_out="eval" in self.arguments or (parts is not None and parts.report_is_held_out),
+            effort="fast" if self.options.fast else "full",
+        )
+
+
+def _check_request(recipe: Recipe, device: Device, *, has_data: bool) -> None:
+    options = recipe.options
+    if options.format not in device.formats:
+        raise InputError(
+            f"{device.name} does not take the {options.format} format; it takes {', '.join(device.formats)}"
+        )
+    for precision in sorted(_precisions(recipe) - {"fp32"}):
+        if precision not in device.precisions:
+            raise InputError(
+                f"{device.name} has no {precision} precision; it has {', '.join(device.precisions)}"
+            )
+    if options.format == "qlinear" and options.precision == "a16":
+        raise InputError("the qlinear format has no operators with 16-bit activations; use --format qdq")
+    if not has_data and (options.precision in STATIC or options.has_limit):
+        cause = "a limit is checked" if options.has_limit else f"{options.precision} ranges are measured"
+        raise InputError(f"--calib DATA is needed: {cause} on samples of real input")
+
+
+def _precisions(recipe: Recipe) -> set[str]:
+    given = (p for choice in recipe.layers.values() for p in (choice.precision, choice.raised_to) if p)
+    return {recipe.options.precision, *given}
+
+
+def _least_opset(recipe: Recipe, device: Device) -> int:
+    """Blocks and 16-bit integers came with opset 21, and a scale for each channel with 13."""
+    may_climb = recipe.options.has_limit and "a16" in device.precisions
+    return 21 if may_climb or _precisions(recipe) & {"a16", *BLOCKED} else 13
+
+
+def _check_recipe_names(recipe: Recipe, plan: Plan, path: object) -> None:
+    known = {name for one in plan.walk() for name in one.layers}
+    for name in recipe.layers:
+        if name not in known:
+            raise InputError(f"{path}: the model has no weighted layer {name!r}{suggestion(name, known)}")
+
+
+def _describe_split(dataset: calib.Dataset, parts: calib.Parts) -> str:
+    uses = [f"{len(parts.fit)} to calibrate"]
+    if parts.select_is_held_out:
+        uses.append(f"{len(parts.select)} to check choices")
+    if parts.report is not None and parts.report_is_held_out:
+        uses.append(f"{len(parts.report)} held out for this report")
+    skipped = (
+        f" Skipped {dataset.skipped} other file{'s' * (dataset.skipped > 1)}." if dataset.skipped else ""
+    )
+    return f"Of {len(dataset)} sample{'s' * (len(dataset) > 1)}: {', '.join(uses)}.{skipped}"

@@ -41,7 +41,7 @@ def bodies(
     if not recorders:
         return
     needed = dict.fromkeys(value for one in recorders for value in (*operands(one.node), *one.outer))
-    constants = {value.name: constant(value) for value in needed if value.is_initializer()}
+    constants = {str(value.name): constant(value) for value in needed if value.is_initializer()}
     computed = [str(value.name) for value in needed if value.producer() is not None]
     session = workspace.session(model, computed) if computed else None
     for batch in batches:

@@ -104,8 +104,10 @@ def clean(
     warnings = []
     try:
         editor, fault = attempt((*ESSENTIAL, *REWRITES))
-    except InputError as error:  # if the essential passes are the cause, the second attempt raises it again
-        fault = str(error)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # if the essential passes are the cause, the second attempt raises it again
+        fault = f"they failed: {error}"
     if fault:
         editor, lasting = attempt(ESSENTIAL)
         warnings.append(f"{source}: the optional graph rewrites were left out, because {fault}")
@@ -133,7 +135,8 @@ def _prepare(
     fold_constants(editor)
     if sample is not None and _learn_from_sample(editor, sample):
         fold_constants(editor)
-    opset = max(opset_of(model), min_opset)
+    # ONNX Runtime has this op at any opset, but the standard only from 17.
+    opset = max(opset_of(model), min_opset, 17 if list(editor.nodes("LayerNormalization")) else 0)
     opset = min(opset, max_opset or opset)
     converted = opset != opset_of(model)
     editor.set_opset(opset)

@@ -102,7 +102,7 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
 
 def is_quantized(model: ir.Model) -> bool:
     """Whether any node quantizes, dequantizes or computes on quantized tensors."""
-    scopes = (model.graph, *model.functions.values())
+    scopes = (model.graph, *(function.graph for function in model.functions.values()))
     return any(
         node.op_type in _QUANTIZED_OPS or node.op_type.startswith(_QUANTIZED_PREFIXES) or _widens_int8(node)
         for scope in scopes

@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from quant.errors import InputError
 from quant.graph.names import Names, make_names_unique
-from quant.graph.values import is_op
+from quant.graph.values import constant, is_op, operand
 from quant.graph.weights import all_nodes
 from quant.graph.workspace import source_of
 
@@ -110,4 +110,6 @@ def _keep_old_meanings(new: ir.Graph, start: int, target: int) -> None:
     for node in new.all_nodes():
         if is_op(node, "Resize") and start < 11 <= target:
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+            scales = constant(operand(node, 2))  # ONNX Runtime rounded up where it shrank an axis
+            shrinks = scales is not None and scales.max() <= 1
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))

@@ -4,14 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.graph.editor import Editor
-from quant.graph.values import attribute, integers, operand, scalar
+from quant.graph.values import attribute, integers, is_op, operand, operands, scalar
 
 
 def fold_pads(editor: Editor) -> None:
     for conv in editor.nodes("Conv"):
-        padded, own = conv.inputs[0], attribute(conv, "pads")
-        pad = padded and padded.producer()
-        if pad is None or pad.op_identifier()[:2] != ("", "Pad") or own is None or not editor.may_merge(pad):
+        pad, own = operands(conv)[0].producer(), attribute(conv, "pads")
+        if not is_op(pad, "Pad") or own is None or not editor.may_merge(pad):
             continue
         added = _zeros_added(pad, dimensions=len(own) // 2 + 2)
         if added is not None and added.min() >= 0 and not added[:, :2].any():

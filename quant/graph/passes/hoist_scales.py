@@ -38,10 +38,16 @@ def _is_weighted(node: ir.Node) -> bool:
 
 
 def _can_absorb(editor: Editor, value: ir.Value) -> bool:
-    """Whether `value` comes from a layer with a weight of its own, directly or through its bias."""
-    add = producer(value, "Add")
-    for candidate in operands(add) if add else [value]:
-        layer = producer(candidate, *LAYERS)
-        if layer and (channels := output_channels(layer)) and editor.is_private(layer.inputs[1]):
-            return add is None or read_affine(editor, add, channels) is not None
-    return False
+    """Whether `value` comes from a layer with a weight of its own, with only foldable steps between."""
+    steps = []
+    while step := producer(value, "Add", "Sub", "Mul", "Div", "BatchNormalization"):
+        steps.append(step)
+        value = next((source for source in operands(step) if source.const_value is None), operands(step)[0])
+    layer = producer(value, *LAYERS)
+    if (
+        layer is None
+        or (channels := output_channels(layer)) is None
+        or not editor.is_private(layer.inputs[1])
+    ):
+        return False
+    return all(read_affine(editor, step, channels) for step in steps)

@@ -18,7 +18,7 @@ def inline_functions(model: ir.Model) -> None:
         # ONNX lets the versions differ only where the function's ops mean the same in both.
         for domain, version in function.opset_imports.items():
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
-    for scope in (model.graph, *model.functions.values()):
+    for scope in (model.graph, *(function.graph for function in model.functions.values())):
         for node in scope.all_nodes():
             if node.op_identifier() in model.functions:
                 node.metadata_props[f"{_CALL}{node.name}"] = node.op_type

@@ -112,7 +112,15 @@ def report_on(
     comparisons: list[Comparison] = []
     runs, worst, warnings = None, 0, []
     if dataset is not None and on_host.task is not None:
-        job = Job(devices, subject.outputs, goal, on_host.task, workspace.threads, workspace.provider)
+        job = Job(
+            devices,
+            subject.outputs,
+            subject.node_names,
+            goal,
+            on_host.task,
+            workspace.threads,
+            workspace.provider,
+        )
         runs = run_devices(subject.quantized_path, fp32, dataset, job, scheduler)
         comparisons = [conclude(runs.baseline, run.errors, goal) for run in runs.devices]
         worst = max(range(len(devices)), key=lambda i: (not comparisons[i].passed, comparisons[i].shortfall))
@@ -153,7 +161,7 @@ def report_on(
         notes=tuple(notes.lines),
         provenance=record.Provenance(notes.command, _versions(), kernels_int8.backend(), notes.recipe),
     )
-    advice = advise(report, {device.name: device for device in devices}, _original_names(subject))
+    advice = advise(report, {device.name: device for device in devices}, subject.original_names)
     return replace(report, verdict=wording.verdict(report), advice=tuple(advice))
 
 
@@ -166,7 +174,7 @@ def _try_on_host(
     effort: _Effort,
     workspace: Workspace,
 ) -> _OnHost:
-    """Load, run and time both files in plain ONNX Runtime. FP32's first outputs also show what it predicts."""
+    """Load, run and time both files in plain ONNX Runtime. FP32's outputs also show what it predicts."""
     batches = [_made_up(subject)] if dataset is None else list(islice(dataset, effort.timed_batches))
     session, task = host.plain_session(fp32, workspace), None
     try:
@@ -223,14 +231,6 @@ def _file(path: Path, shown_as: Path) -> record.ModelFile:
         with part.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return record.ModelFile(str(shown_as), sum(part.stat().st_size for part in parts), digest.hexdigest())
-
-
-def _original_names(subject: Subject) -> dict[str, str]:
-    """For each quantized node that the FP32 model has too, its name there. Other tools add an ending."""
-    theirs = {node.name for node in subject.reference.graph.all_nodes()}
-    names = (str(node.name) for node in subject.quantized.graph.all_nodes())
-    pairs = ((name, name if name in theirs else name.removesuffix("_quant")) for name in names)
-    return {name: original for name, original in pairs if original in theirs}
 
 
 def _versions() -> dict[str, str]:

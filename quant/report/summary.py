@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from quant.report import wording as say
@@ -29,8 +30,11 @@ def summarize(report: Report, files: Sequence[Path]) -> str:
     for label, text, most in (*_accuracy(report), *_layers(report), *_remarks(report)):
         lines += _entry(label, text, most)
     # Flags and paths are there to be copied, so they are never cut or wrapped.
-    for advice in report.advice[:2]:
-        lines += [f"{'Try':{_INDENT}}{_plain(advice.flags)}", *_entry("", advice.why)]
+    for advice in report.advice:
+        lines += [
+            f"{'Try':{_INDENT}}{_plain(advice.flags)}",
+            *_entry("", advice.why.split(". ")[0].rstrip(".")),
+        ]
     if files:
         lines.append(f"{'Report':{_INDENT}}{_plain('  '.join(map(str, files)))}")
     return "\n".join(lines)
@@ -66,22 +70,38 @@ def _size_and_speed(report: Report) -> str:
 
 
 def _device_table(devices: Sequence[DeviceResult]) -> list[str]:
-    metric = next(iter(devices[0].metrics), None)
-    rows = [["Device", *([metric.name] if metric else []), "worst SNR", "result", "profile"]]
+    rows = [["Device", *(metric.name for metric in devices[0].metrics[:1]), "worst SNR", "result", "profile"]]
     for device in devices:
         figures = [say.figure(found, found.quantized) for found in device.metrics[:1]]
         result = "pass" if device.passed else "FAIL"
         rows.append([device.name, *figures, say.snr(device.worst_snr_db), result, device.verification_label])
-    widths = [max(_INDENT - 2, *map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[0] = max(widths[0], _INDENT - 2)
     return [_plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+
+
+def _events(devices: Sequence[DeviceResult]) -> Iterator[tuple[str, str, int]]:
+    """The layers whose sums left their range. Devices with the same layers share a line."""
+    for label, noun, count in (
+        ("Saturate", "pair", attrgetter("saturated_pairs")),
+        ("Overflow", "accumulator", attrgetter("overflows")),
+    ):
+        alike: dict[frozenset[str], list[DeviceResult]] = {}
+        for device in sorted(filter(count, devices), key=count, reverse=True):
+            alike.setdefault(frozenset(e.layer for e in device.events if count(e)), []).append(device)
+        for first, *others in list(alike.values())[:2]:
+            events = sorted(filter(count, first.events), key=count, reverse=True)
+            layers = say.listed([f"{_short(event.layer)} ({count(event):,})" for event in events])
+            also = f"; likewise {say.listed([other.name for other in others])}" if others else ""
+            yield label, f"{first.name}: {say.counted(count(first), noun)} in {layers}{also}", 3
 
 
 def _accuracy(report: Report) -> Iterator[tuple[str, str, int]]:
     if report.data is None:
         return
     device = report.worst_device
-    if len(device.metrics) > 1:
-        yield "Also", "; ".join(map(say.outcome, device.metrics[1:])), 1
+    if others := device.metrics[1:]:
+        yield "Metrics", "; ".join(map(say.outcome, others)), 2
     parts = (
         sorted(device.outputs, key=lambda part: part.snr_db) if len(device.outputs) > 6 else device.outputs
     )
@@ -95,21 +115,15 @@ def _accuracy(report: Report) -> Iterator[tuple[str, str, int]]:
     blamed = list(dict.fromkeys(name for part in device.failing for name in part.blamed_layers))
     if blamed:
         yield "Blame", say.listed([_short(name) for name in blamed], 4), 2
-    for found in [found for found in report.devices if found.events][:2]:
-        counts = [
-            f"{_short(event.layer)} ({event.saturated_pairs + event.overflows:,})" for event in found.events
-        ]
-        totals = (
-            say.counted(found.saturated_pairs, "saturated pair"),
-            say.counted(found.overflows, "overflow"),
-        )
-        yield "Saturate", f"{found.name}: {' and '.join(totals)}, in {say.listed(counts)}", 3
+    yield from _events(report.devices)
 
 
 def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
     weighted = report.layers.weighted
     kinds = Counter(
-        "in float" if row.precision == "int8" and not row.integer else _PRECISION_WORDS.get(row.precision)
+        "INT8 but run in float"
+        if row.precision == "int8" and not row.integer
+        else _PRECISION_WORDS.get(row.precision)
         for row in weighted
     )
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) or "none has weights"

@@ -114,20 +114,25 @@ def verdict(report: Report) -> str:
     start = f"{name} {shrink} and {speed(report.host)}"
     if report.data is None:
         return f"NOT MEASURED: {start}; accuracy was not measured, because no data was given."
-    worst_of = f", the worst of {len(report.devices)} devices" if len(report.devices) > 1 else ""
+    where = f"under {device.name}"
+    if len(report.devices) > 1:
+        where += f", the worst of {len(report.devices)} devices,"
     estimated = "an estimated " if device.verification == "scheme-only" else ""
     measured = outcome(device.metrics[0]) if device.metrics else f"worst SNR {snr(device.worst_snr_db)}"
     accuracy = (
-        f"under {device.name}{worst_of}{worst_of and ','} it has {estimated}{measured} on {samples(report)}"
+        f"it has {estimated}{measured} on {samples(report)}{' (too few to tell)' * bool(too_few(report))}"
     )
-    return f"{report.status.upper()}: {start}; {accuracy}, {_limit(report.limits, device)}."
+    return f"{report.status.upper()}: {start}; {where} {accuracy}, {_limit(report.limits, device)}."
 
 
 def _limit(limits: Limits, device: DeviceResult) -> str:
     collapsed = [part for part in device.failing if part.collapsed]
     if collapsed:
-        parts = listed([f"{part.label} ({snr(part.snr_db)})" for part in collapsed], 2)
-        return f"and {parts} collapsed below {limits.collapse_db:g} dB"
+        worst, others = collapsed[0], len(collapsed) - 1
+        more = f", as did {others} more" if others else ""
+        return (
+            f"and {worst.label} collapsed to {snr(worst.snr_db)}{more} (the floor is {limits.collapse_db:g})"
+        )
     if device.failing:
         worst = device.failing[0]
         return f"and {worst.label} at {snr(worst.snr_db)} missed the limit of {limits.min_snr_db:g} dB"

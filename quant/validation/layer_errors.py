@@ -7,8 +7,9 @@ One run of a copy of the graph, cut after every layer, gives all the own errors.
 between the three models, so that only one of those is in memory at a time.
 """
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +24,10 @@ from quant.validation.matching import Layer, Match, find_layers
 from quant.validation.spool import Spool
 from quant.validation.tally import difference, finite, power
 
+_HELD_BYTES = 48 << 20  # of FP32 tensors in memory at once, unless the weights take more
+_MOST_RUNS = 8
 _HISTOGRAM_BINS = 64
+_MARGIN = 0.05  # on each side of a histogram, so that the ends of the range show
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Sums:
     signal: float = 0.0
     own_noise: float = 0.0
     accumulated_noise: float = 0.0
+    rounding_noise: float = 0.0  # of FP32's result on the layer's grid, clipping included
     values: int = 0  # in the result
     multiply_adds: int = 0
     clipped: int = 0
@@ -69,11 +74,14 @@ class LayerErrors:
         self.layers = find_layers(quantized, reference)
         self.sums = {layer.name: Sums() for layer in self.layers}
         self.measured = {layer.name: layer.result for layer in self.layers if layer.result}
-        if batches:
-            self._record_reference(reference)
-            self._run_whole(quantized)
-        else:
+        at_top = [layer for layer in self.layers if layer.node.graph is quantized.graph]
+        if not batches or not at_top:
             self.measured = {}
+            return
+        self._run_whole(quantized, at_top)
+        self._record_reference(reference)
+        for sample, layer in itertools.product(range(len(batches)), at_top):
+            self._count(layer, sample)
         if self.measured:
             self._run_isolated(quantized)
 
@@ -92,60 +100,67 @@ class LayerErrors:
         samples = range(len(self._batches))
         low = min(match.grid.low, *(float(values(sample).min(initial=0)) for sample in samples))
         high = max(match.grid.high, *(float(values(sample).max(initial=0)) for sample in samples))
+        low, high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
         counts = np.sum([np.histogram(values(s), _HISTOGRAM_BINS, (low, high))[0] for s in samples], 0)
         return Histogram(match.reference, tuple(counts.tolist()), low, high, match.grid.low, match.grid.high)
 
     def discard(self) -> None:
         self._spool.discard()
 
-    def _record_reference(self, reference: ir.Model) -> None:
-        matches = [match for layer in self.layers for match in (layer.result, layer.ranged) if match]
-        names = list(dict.fromkeys(match.reference for match in matches))
-        if not names:
-            return
-        computed = [name for name in names if name not in self._batches[0].feed]
-        session = self._workspace.session(reference, computed, optimize=False)
-        for sample, batch in enumerate(self._batches):
-            with runtime_errors(f"{source_of(reference)} does not run on {batch.names[0]}"):
-                values = {
-                    **batch.feed,
-                    **dict(zip(computed, session.run(computed, batch.feed), strict=False)),
-                }
-            for name in names:
-                self._spool["fp32", sample, name] = values.pop(name)
-
-    def _run_whole(self, quantized: ir.Model) -> None:
-        at_top = [layer for layer in self.layers if layer.node.graph is quantized.graph]
+    def _run_whole(self, quantized: ir.Model, layers: Sequence[Layer]) -> None:
         names = [
-            str((layer.result.value if layer.result else layer.node.outputs[0]).name) for layer in at_top
+            str((layer.result.value if layer.result else layer.node.outputs[0]).name) for layer in layers
         ]
-        if not names:
-            return
         simulator = Simulator(self._workspace.write(quantized), self._device, threads=self._workspace.threads)
         for sample, batch in enumerate(self._batches):
-            for layer, result in zip(at_top, simulator.run(names, batch.feed), strict=True):
-                self._count(layer, sample, result)
+            for layer, result in zip(layers, simulator.run(names, batch.feed), strict=True):
+                self._spool["whole", sample, layer.name] = result
+                sums = self.sums[layer.name]
+                sums.shapes.append(result.shape)
+                sums.values += result.size
+                sums.multiply_adds += layer.weight.multiply_adds(result.shape) if layer.weight else 0
 
-    def _count(self, layer: Layer, sample: int, result: np.ndarray) -> None:
-        sums = self.sums[layer.name]
-        sums.shapes.append(result.shape)
-        sums.values += result.size
-        sums.multiply_adds += layer.weight.multiply_adds(result.shape) if layer.weight else 0
-        if (ranged := layer.ranged) and ranged.grid:
-            values, half_step = self._scaled(ranged, self._expected(ranged, sample)), ranged.grid.scale / 2
-            outside = (values < ranged.grid.low - half_step) | (values > ranged.grid.high + half_step)
-            sums.clipped += int(np.count_nonzero(outside))
+    def _record_reference(self, reference: ir.Model) -> None:
+        """A run holds all its outputs to the end, so many tensors are fetched in several runs."""
+        sizes = {
+            match.reference: 4 * max(map(math.prod, self.sums[layer.name].shapes))
+            for layer in self.layers
+            for match in (layer.ranged, layer.result)
+            if match
+        }
+        weights = sum(tensor.nbytes for tensor in reference.graph.initializers.tensors())
+        held = max(_HELD_BYTES, weights, sum(sizes.values()) / _MOST_RUNS)
+        groups: dict[int, list[str]] = {}
+        for name, total in zip(sizes, itertools.accumulate(sizes.values()), strict=True):
+            groups.setdefault(int(total // held), []).append(name)
+        for names in groups.values():
+            session = self._workspace.session(reference, names, optimize=False)
+            for sample, batch in enumerate(self._batches):
+                with runtime_errors(f"{source_of(reference)} does not run on {batch.names[0]}"):
+                    for name, values in zip(names, session.run(names, batch.feed), strict=True):
+                        self._spool["fp32", sample, name] = values
+
+    def _count(self, layer: Layer, sample: int) -> None:
+        sums, match, ranged = self.sums[layer.name], self.measured.get(layer.name), layer.ranged
+        if ranged and ranged.grid:
+            values = self._scaled(ranged, self._expected(ranged, sample))
+            low, high = ranged.grid.low - ranged.grid.scale / 2, ranged.grid.high + ranged.grid.scale / 2
+            sums.clipped += int(np.count_nonzero((values < low) | (values > high)))
             sums.ranged_values += values.size
-        if match := self.measured.get(layer.name):
-            expected = self._expected(match, sample)
-            is_float = expected.dtype.kind == "f" and (match.grid or result.dtype.kind == "f")
-            if not is_float or not _fits(result.shape, expected.shape):
-                del self.measured[layer.name]
-                return
-            sums.signal += power(finite(expected))
-            sums.accumulated_noise += power(difference(expected, self._as_reference(match, sample, result)))
-            if not match.grid:
-                match.value.dtype = ir.DataType.from_numpy(result.dtype)
+        if match is None:
+            return
+        expected, result = self._expected(match, sample), self._spool["whole", sample, layer.name]
+        is_float = expected.dtype.kind == "f" and (match.grid or result.dtype.kind == "f")
+        if not is_float or not _fits(result.shape, expected.shape):
+            del self.measured[layer.name]
+            return
+        sums.signal += power(finite(expected))
+        sums.accumulated_noise += power(difference(expected, self._as_reference(match, sample, result)))
+        if match.grid:
+            rounded = self._scaled(match, match.grid.decode(match.grid.encode(values)), -1)
+            sums.rounding_noise += power(difference(expected, rounded))
+        else:
+            match.value.dtype = ir.DataType.from_numpy(result.dtype)
 
     def _run_isolated(self, quantized: ir.Model) -> None:
         isolated = quantized.clone()
@@ -188,6 +203,8 @@ class LayerErrors:
         values = self._scaled(match, self._expected(match, sample))
         if values.size != math.prod(shape):
             values = np.pad(values, [(0, gap) for gap in np.subtract(shape, values.shape)])
+        if match.grid and given.dtype != ir.DataType.FLOAT:
+            return match.grid.encode(values.reshape(shape))
         return values.reshape(shape).astype((given.dtype or ir.DataType.FLOAT).numpy(), copy=False)
 
 
@@ -198,35 +215,38 @@ def _fits(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
 
 
 def _cut(graph: ir.Graph, value: ir.Value, match: Match, rank: int) -> ir.Value | None:
-    """Make `value` an end of the graph, and give its readers a new float input instead. Returns that input."""
+    """Make `value` an end of the graph, and give its readers a new input instead. Returns the input."""
     uses, writer = list(value.uses()), value.producer()
     assert writer is not None
-    kind = ir.DataType.FLOAT if match.grid else match.value.dtype or ir.DataType.FLOAT
+    # Integers take a quarter of the memory, but a runtime may treat int8 by the Quantize that writes it.
+    needs_quantize = match.grid is not None and match.grid.dtype == np.int8
+    kind = ir.DataType.from_numpy(match.grid.dtype) if match.grid else match.value.dtype
+    kind = ir.DataType.FLOAT if needs_quantize or kind is None else kind
     given = ir.Value(name=f"{value.name}:fp32", type=ir.TensorType(kind), shape=ir.Shape([None] * rank))
-    replacement, end = given, value
+    replacement, ends = given, [value]
     if match.grid:
-        # The runtime fuses by pattern, so both sides of the cut keep a whole pair of Q and DQ.
-        parameters: Mapping[str, np.ndarray] = {
-            "scale": np.array(match.grid.scale, np.float32),
-            "zero_point": np.array(match.grid.zero_point, match.grid.dtype),
-        }
-        grid = [ir.val(f"{value.name}:{key}", const_value=ir.tensor(a)) for key, a in parameters.items()]
+        parameters = np.array(match.grid.scale, np.float32), np.array(match.grid.zero_point, match.grid.dtype)
+        grid = [ir.val(f"{value.name}:{i}", const_value=ir.tensor(a)) for i, a in enumerate(parameters)]
         for constant in grid:
             graph.register_initializer(constant)
-        domain = writer.domain if writer.op_type == "QuantizeLinear" else ""
-        quantize, dequantize = (
-            ir.node(op, [source, *grid], domain=domain, name=f"{value.name}:{op}")
-            for op, source in (("QuantizeLinear", given), ("DequantizeLinear", value))
-        )
-        replacement, end = quantize.outputs[0], dequantize.outputs[0]
-        replacement.name, end.name = f"{value.name}:rounded", f"{value.name}:end"
-        end.type = ir.TensorType(ir.DataType.FLOAT)
-        graph.insert_after(writer, [dequantize, quantize] if uses else [dequantize])
-    if not end.is_graph_output():
-        graph.outputs.append(end)
+
+        def convert(op: str, source: ir.Value, suffix: str) -> ir.Value:
+            domain = writer.domain if writer.op_type == "QuantizeLinear" else ""
+            node = ir.node(op, [source, *grid], domain=domain, name=f"{value.name}:{suffix}")
+            node.outputs[0].name = node.name
+            graph.insert_after(writer, node)
+            return node.outputs[0]
+
+        # A runtime fuses by pattern, and may ask whether a tensor has one reader or several. So the
+        # result is still dequantized, with that much of the fan-out.
+        readers = sum(max(len(use.node.outputs[0].uses()), 1) for use in uses)
+        ends = [convert("DequantizeLinear", value, f"end{i}") for i in range(2 if readers > 1 else 1)]
+        for end in ends:
+            end.type = ir.TensorType(ir.DataType.FLOAT)
+        replacement = convert("QuantizeLinear", given, "rounded") if uses and needs_quantize else given
+    graph.outputs.extend(end for end in ends if not end.is_graph_output())
     for reader, place in uses:
         reader.replace_input_with(place, replacement)
-    if not uses:
-        return None
-    graph.inputs.append(given)
-    return given
+    if uses:
+        graph.inputs.append(given)
+    return given if uses else None

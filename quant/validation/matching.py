@@ -6,7 +6,7 @@ the node's name or its place among the weighted nodes.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ _OUTPUT_SCALE = {
 }
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _CLAMPS = ("Relu", "Clip")
+_NODES_BETWEEN = 8  # enough for two ops that move data, each with its Q and DQ
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Grid:
     @property
     def high(self) -> float:
         return (int(np.iinfo(self.dtype).max) - self.zero_point) * self.scale
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        bounds = np.iinfo(self.dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            steps = np.rint(values / np.float32(self.scale)) + np.float32(self.zero_point)
+            return np.clip(steps, bounds.min, bounds.max).astype(self.dtype)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         return (stored.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
@@ -114,6 +121,17 @@ def find_layers(quantized: ir.Model, reference: ir.Model) -> list[Layer]:
     return layers
 
 
+def feeding(layers: Sequence[Layer]) -> Iterator[tuple[Layer, Layer]]:
+    """Pairs of a layer and a later one that reads its result, directly or a few nodes on."""
+    writers = {layer.result.value: layer for layer in layers if layer.result}
+    for layer in layers:
+        values = set(layer.node.inputs)
+        for _ in range(_NODES_BETWEEN):
+            yield from ((writers[value], layer) for value in values if value in writers)
+            makers = [value.producer() for value in values if value is not None and value not in writers]
+            values = {value for maker in makers if maker for value in maker.inputs}
+
+
 def grid_of(node: ir.Node | None) -> Grid | None:
     """The one scale and zero point of the integers that `node` writes, or that a DequantizeLinear reads."""
     place = _OUTPUT_SCALE.get(node.op_type) if node else None
@@ -151,7 +169,7 @@ def _up_to_quantize(node: ir.Node) -> list[ir.Node]:
 
 
 def _is_requantized(node: ir.Node, fixed: Set[ir.Value], weights: Mapping[ir.Node, Weight]) -> bool:
-    """Whether a node without weights has a rounding of its own, which is not merely a weighted node's input."""
+    """Whether a node without weights has a rounding of its own, other than a weighted node's input."""
     chain = [] if node.op_type in _CONVERSIONS or node.outputs[0] in fixed else _up_to_quantize(node)
     if len(chain) < 2:
         return bool(chain)
@@ -199,7 +217,7 @@ class _Matcher:
         plain_end = list(chain)
         while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
             varying = [value for value in after.inputs if value is not None and value not in self._fixed]
-            if after.op_type in _CONVERSIONS or (len(varying) > 1 and after.op_type != "Mul"):
+            if after.op_type.endswith("QuantizeLinear") or (len(varying) > 1 and after.op_type != "Mul"):
                 break
             chain.append(after)
         if name := self._name(chain[-1].outputs[0]):

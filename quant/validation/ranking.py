@@ -7,6 +7,7 @@ budget does not cover every layer, the rest are estimated:
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from quant.graph.load import load
 from quant.graph.workspace import Workspace
 from quant.progress import track
 from quant.validation.layer_errors import Histogram, LayerErrors
+from quant.validation.matching import feeding
 from quant.validation.probe import MAX_DAMAGE, Part, Probe
 from quant.validation.tally import decibels
 
@@ -80,6 +82,7 @@ def study_layers(
     effects: dict[str, np.ndarray] = {}
     if budget and noise:
         effects = _measure(errors, noise, reference, batches, workspace, budget, parts)
+        _blame_ranges_once(errors, effects)
     damage = _estimate(noise, effects) if effects else {}
     order = sorted(errors.layers, key=lambda layer: -(damage or noise).get(layer.name, -1))
     positions = {layer.name: place for place, layer in enumerate(errors.layers)}
@@ -124,7 +127,11 @@ def _measure(
     cost = {name: float(share) for name, share in zip(errors.sums, after, strict=True) if name in noise}
     left = budget * max(1, _LEAST_WORK / work.sum())
     layer_of = {errors.measured[name].reference: name for name in noise}
-    probe = Probe(reference, list(layer_of), workspace)
+
+    @lru_cache(maxsize=1)
+    def probe(names: frozenset[str]) -> Probe:
+        """Cut only where needed: fewer links run faster and hold less."""
+        return Probe(reference, [errors.measured[name].reference for name in names], workspace)
 
     def run(names: Sequence[str], sample: int) -> dict[str, np.ndarray]:
         nonlocal left
@@ -134,7 +141,7 @@ def _measure(
         def swap(tensor: str, _: np.ndarray) -> np.ndarray:
             return errors.own_result(layer_of[tensor], sample)
 
-        rows = probe.effects(batches[sample].feed, groups, swap, parts)
+        rows = probe(frozenset(names)).effects(batches[sample].feed, groups, swap, parts)
         return {name: row if row.size else np.zeros(1) for name, row in zip(names, rows, strict=True)}
 
     def affordable(wanted: Sequence[str], allowance: float) -> list[str]:
@@ -164,6 +171,16 @@ def _measure(
                     [row] if row.shape == found[name].shape else [np.full_like(found[name], row.mean())]
                 )
     return {name: np.mean(rows, 0) for name, rows in runs.items()}
+
+
+def _blame_ranges_once(errors: LayerErrors, effects: dict[str, np.ndarray]) -> None:
+    """A bad range hurts the layer that writes the tensor and its readers alike. Put the writer first."""
+    for writer, reader in feeding(errors.layers):
+        sums = errors.sums[writer.name]
+        if {writer.name, reader.name} <= effects.keys() and sums.rounding_noise >= 0.9 * sums.own_noise:
+            first, second = effects[writer.name].mean(), effects[reader.name].mean()
+            if 0 < first <= second < 2 * first:
+                effects[reader.name] = effects[reader.name] * (0.99 * first / second)
 
 
 def _estimate(noise: Mapping[str, float], effects: Mapping[str, np.ndarray]) -> dict[str, float]:

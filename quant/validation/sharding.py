@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
 
-from calib import Dataset
-from calib.shards import run_shards, shard_size
+from calib import Dataset, run_shards, shard_size
 from quant.devices.profile import Device
 from quant.graph.workspace import Workspace
 from quant.progress import track
@@ -51,6 +50,7 @@ class Job:
 
     devices: Sequence[Device]
     outputs: Sequence[str]  # the quantized model's, in the order of FP32's
+    node_names: Mapping[str, str]  # for the file's unnamed nodes, which the simulator calls by their output
     goal: Goal
     task: Task
     threads: int | None
@@ -83,6 +83,6 @@ def _run_shard(job: Job, shard: Dataset, files: Sequence[Path]) -> Runs:
 def _run_device(job: Job, judge: Judge, quantized: Path, device: Device) -> DeviceRun:
     simulator = Simulator(quantized, device, threads=job.threads, count_events=True)
     errors = judge.measure(partial(simulator.run, job.outputs))
-    events = simulator.events.items()
+    events = [(job.node_names.get(node, node), counts) for node, counts in simulator.events.items()]
     pairs = +Counter({node: int(counts.saturated_pairs) for node, counts in events})
     return DeviceRun(errors, pairs, +Counter({node: int(counts.overflows) for node, counts in events}))

@@ -41,6 +41,21 @@ class Subject:
         return theirs if set(theirs) <= set(ours) else ours
 
     @property
+    def node_names(self) -> dict[str, str]:
+        """The quantized nodes' names by their first output, where no node has that output's name."""
+        nodes = {str(node.name): node for node in self.quantized.graph.all_nodes()}
+        outputs = {str(node.outputs[0].name): name for name, node in nodes.items()}
+        return {output: name for output, name in outputs.items() if output not in nodes}
+
+    @property
+    def original_names(self) -> dict[str, str]:
+        """For each quantized node that the FP32 model has too, its name there. Other tools add an ending."""
+        theirs = {node.name for node in self.reference.graph.all_nodes()}
+        names = (str(node.name) for node in self.quantized.graph.all_nodes())
+        pairs = ((name, name if name in theirs else name.removesuffix("_quant")) for name in names)
+        return {name: original for name, original in pairs if original in theirs}
+
+    @property
     def input_ranges(self) -> dict[str, tuple[float, float]]:
         """The range that the file gives each input that it quantizes at once."""
         return {

@@ -3,33 +3,62 @@
 import numpy as np
 import onnx_ir as ir
 
+from quant.export.blocks import Blocks
+from quant.ops.layers import Layer, input_of
 from quant.planning.network import Network
 from quant.planning.plan import Weights
 
 
-def write_table(network: Network, table: ir.Value, weights: Weights, column_scale: np.ndarray | None) -> None:
+def write_table(
+    network: Network, table: ir.Value, weights: Weights, column_scale: np.ndarray | None, blocks: Blocks
+) -> None:
     editor = network.editor
-    stored = editor.shared(weights.values[0], f"{table.name}_quantized")
-    per_row = weights.scale.size > 1
-    scale = editor.shared(weights.scale[0] if per_row else weights.scale.reshape(()), "scale")
-    zero = editor.shared(np.int8(0), "zero")
     for gather in table.consumers():
         if gather.op_type != "Gather" or gather.graph is not network.graph:
             continue
-        if not per_row and column_scale is None and not network.device.runs("Gather", "int8"):
-            gather.replace_input_with(
-                0, editor.before(gather, "DequantizeLinear", [stored, scale, zero], "table")
-            )
-            continue
-        indices = gather.inputs[1]
-        rows = editor.before(gather, "Gather", [stored, indices], "rows", ir.DataType.INT8)
-        gather.attributes.clear()
-        if per_row:
-            widened = editor.before(gather, "Cast", [rows], "rows", to=ir.DataType.FLOAT)
-            op, inputs = "Mul", [widened, editor.before(gather, "Gather", [scale, indices], "row_scale")]
-        else:
-            op, inputs = "DequantizeLinear", [rows, scale, zero]
+        rows = (
+            blocks.write_lookup(gather, weights) if weights.block_size else _lookup(network, gather, weights)
+        )
         if column_scale is not None:
             columns = editor.shared(column_scale.astype(np.float32), "column_scale")
-            op, inputs = "Mul", [editor.before(gather, op, inputs, "rows"), columns]
-        editor.become(gather, op, inputs)
+            rows = editor.before(gather, "Mul", [rows, columns], "rows")
+        editor.take_over(rows, gather.outputs[0])
+        _hand_over_name(gather, rows)
+
+
+def _hand_over_name(gather: ir.Node, rows: ir.Value) -> None:
+    """Remove `gather`. The node that now reads the stored integers is known by its name."""
+    successor = rows.producer()
+    while successor is not None and not successor.op_type.startswith("Gather"):
+        successor = input_of(successor, 0).producer()
+    assert successor is not None and gather.graph is not None
+    gather.graph.remove(gather, safe=True)
+    successor.name = gather.name
+
+
+def share_float_table(network: Network, table: ir.Value, layer: Layer) -> None:
+    """Have a tied layer that keeps its float weights read them from the table."""
+    if layer.weight_axis != 0:
+        table = network.editor.before(
+            layer.node, "Transpose", [table], f"{table.name}_transposed", perm=[1, 0]
+        )
+    layer.node.replace_input_with(1, table)
+
+
+def _lookup(network: Network, gather: ir.Node, weights: Weights) -> ir.Value:
+    """The rows that `gather` reads, from a table with a scale for each row or one in all."""
+    editor, (table, indices) = network.editor, gather.inputs
+    stored = editor.shared(weights.values[0], f"{table and table.name}_quantized")
+    if weights.scale.size > 1:
+        rows = editor.before(gather, "Gather", [stored, indices], "rows", ir.DataType.INT8)
+        widened = editor.before(gather, "Cast", [rows], "rows", to=ir.DataType.FLOAT)
+        scales = editor.before(
+            gather, "Gather", [editor.shared(weights.scale[0], "scale"), indices], "row_scale"
+        )
+        return editor.before(gather, "Mul", [widened, scales], "rows")
+    parameters = [editor.shared(weights.scale.reshape(()), "scale"), editor.shared(np.int8(0), "zero")]
+    if not network.device.runs("Gather", "int8"):
+        widened = editor.before(gather, "DequantizeLinear", [stored, *parameters], "table")
+        return editor.before(gather, "Gather", [widened, indices], "rows")
+    rows = editor.before(gather, "Gather", [stored, indices], "rows", ir.DataType.INT8)
+    return editor.before(gather, "DequantizeLinear", [rows, *parameters], "rows")

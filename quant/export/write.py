@@ -2,45 +2,72 @@
 
 import onnx_ir as ir
 
+from quant.export.blocks import Blocks, PackedBlocks, StandardBlocks
 from quant.export.dynamic import DynamicWriter
+from quant.export.half import write_half
 from quant.export.pairs import insert_pairs
 from quant.export.qlinear import fuse_groups
-from quant.export.tables import write_table
+from quant.export.tables import share_float_table, write_table
 from quant.export.weights import write_static, write_stored_in_8_bits
+from quant.graph.cpu_tuning import tune_for_cpu
 from quant.ops.layers import name_of
-from quant.options import STATIC, Format
+from quant.options import BLOCKED, STATIC, Format
 from quant.planning.network import Network
 from quant.planning.plan import Plan
 
 
 def write(plan: Plan, form: Format) -> ir.Model:
     """A new model; the plan and its float graph stay as they are."""
-    source = plan.network
-    network = Network(source.model.clone(), source.shapes, source.device, source.workspace)
-    for (node_name, attribute), body in plan.bodies.items():
-        _splice(network, network.graph.node(node_name), attribute, write(body, form))
-    for name, decided in plan.layers.items():
-        if decided.bias is not None:
-            network.set_bias(network.layers[name], decided.bias)
-    for name, table in plan.tables.items():
-        weights = plan.layers[table.tied_to].weights if table.tied_to else table.weights
-        if weights is not None:
-            write_table(network, network.graph.initializers[name], weights, table.column_scale)
-    insert_pairs(network, plan)
-    _write_layers(network, plan, form)
-    if form == "qlinear":
-        fuse_groups(network, plan)
-    network.editor.prune()
-    for node in network.graph:
+    model = _write_graph(plan, form)
+    if plan.network.device.placement.contrib_ops:
+        tune_for_cpu(model, plan.network.workspace)
+    for node in model.graph.all_nodes():
         for value in node.outputs:
             if not value.is_graph_output():  # runtimes infer these, and on a small model they weigh
                 value.type = value.shape = None
+    return model
+
+
+def _write_graph(plan: Plan, form: Format) -> ir.Model:
+    source = plan.network
+    network = Network(source.model.clone(), source.shapes, source.device, source.workspace)
+    for (node_name, attribute), body in plan.bodies.items():
+        _splice(network, network.graph.node(node_name), attribute, _write_graph(body, form))
+    for name, decided in plan.layers.items():
+        if decided.bias is not None:
+            network.set_bias(network.layers[name], decided.bias)
+    insert_pairs(network, plan)
+    fused = form == "qlinear" and network.device.placement.contrib_ops
+    blocks = PackedBlocks(network) if fused else StandardBlocks(network)
+    _write_tables(network, plan, blocks)
+    _write_layers(network, plan, blocks, DynamicWriter(network, fused=fused))
+    if form == "qlinear":
+        fuse_groups(network, plan)
+    write_half(network, _half_nodes(network, plan))
+    network.editor.prune()
     return network.model
 
 
-def _write_layers(network: Network, plan: Plan, form: Format) -> None:
+def _write_tables(network: Network, plan: Plan, blocks: Blocks) -> None:
+    for name, table in plan.tables.items():
+        value = network.graph.initializers[name]
+        weights = plan.layers[table.tied_to].weights if table.tied_to else table.weights
+        if weights is not None:
+            write_table(network, value, weights, table.column_scale, blocks)
+        elif table.tied_to and table.column_scale is None:
+            share_float_table(network, value, network.layers[table.tied_to])
+
+
+def _half_nodes(network: Network, plan: Plan) -> set[ir.Node]:
+    layers = [network.layers[name] for name, decided in plan.layers.items() if decided.precision == "fp16"]
+    transposes = {layer.weight.producer() for layer in layers}  # of tied tables
+    names = plan.half_nodes - plan.placement.absorbed - plan.placement.integer.keys()
+    names |= {layer.name for layer in layers}
+    return {node for node in network.graph if node.name in names or node in transposes}
+
+
+def _write_layers(network: Network, plan: Plan, blocks: Blocks, dynamic: DynamicWriter) -> None:
     tied = {table.tied_to for table in plan.tables.values()}
-    dynamic = DynamicWriter(network, fused=form == "qlinear" and network.device.placement.contrib_ops)
     for name, decided in plan.layers.items():
         layer = network.layers[name]
         if name in plan.placement.guarded:
@@ -54,6 +81,8 @@ def _write_layers(network: Network, plan: Plan, form: Format) -> None:
             write_static(network, layer, decided, grid, tied=name in tied)
         elif decided.precision == "dynamic":
             dynamic.write(layer, decided.weights, tied=name in tied)
+        elif decided.precision in BLOCKED:
+            blocks.write_layer(layer, decided.weights, tied=name in tied)
         else:
             write_stored_in_8_bits(network, layer, decided.weights, tied=name in tied)
 

@@ -1,14 +1,215 @@
-"""Decides which nodes compute in FP16."""
+"""Decides which nodes compute in FP16.
 
-from collections.abc import Collection
+A node stays in FP32 if it touches a tensor that FP16 cannot hold. The calibration data shows most of
+those. A mask or an epsilon may act on no sample, so such constants are also followed through the graph.
+"""
 
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from scipy.cluster.hierarchy import DisjointSet
+
+from quant.graph.values import attribute, constant, is_op, operands, subgraphs
+from quant.ops.layers import is_constant, name_of
+from quant.ops.table import op_of
 from quant.options import Options
-from quant.planning.plan import Plan
+from quant.planning.network import Network
+from quant.planning.plan import LayerPlan, Plan
 from quant.planning.statistics import Statistics
+
+_LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
+
+# Later inputs may reach further than the calibration data did.
+_HEADROOM = 2
+
+# From this many constant values on, halving them is worth two Casts.
+_HEAVY_WEIGHTS = 2048
+
+_SEEN = "values outside FP16's range on the calibration data"
+_CONSTANT = "a constant outside FP16's range"
+_UNCHECKED = "results that can overflow FP16, and no data to check them on"
+
+_MAY_OVERFLOW = (
+    *("Pow", "Exp", "Sinh", "Cosh", "Reciprocal", "CumSum"),
+    *("ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"),
+)
+# Besides data movement, the ops through which a value that is too large or too small stays so.
+_CARRIERS = (
+    *("Add", "Sub", "Sum", "Mul", "Neg", "Sqrt", "Max", "Min", "Clip", "Where", "ReduceMean"),
+    *("Cast", "Identity", "Expand", "Tile", "Concat", "Trilu", "ScatterND", "ScatterElements"),
+)
 
 
 def place_half(
     plan: Plan, statistics: Statistics | None, excluded: Collection[str], options: Options
 ) -> None:
     """Set `plan.half_nodes`, and move the layers that would overflow FP16 to FP32."""
+    network, is_whole = plan.network, options.precision == "fp16"
+    layers = [network.layers[name] for name, decided in plan.layers.items() if decided.precision == "fp16"]
     plan.half_nodes = frozenset()
+    if not layers and not is_whole:
+        return
+    in_layers = {node for layer in layers for node in (layer.node, layer.bias_add) if node is not None}
+    free = _free_nodes(network, excluded)
+    wanted = in_layers | (free if is_whole else _between(network, in_layers, free))
+    hazards = _hazards(network, wanted, statistics)
+    unsafe = {
+        node: reason
+        for node in network.graph
+        if node in wanted and (reason := next(filter(None, map(hazards.get, _floats(node))), None))
+    }
+    for layer in layers:
+        if layer.node in unsafe:
+            plan.layers[layer.name] = LayerPlan("fp32", f"it has {unsafe[layer.node]}", exact=True)
+    half = _worth_casting(network, {node for node in wanted - set(unsafe) if node.name not in excluded})
+    plan.half_nodes = frozenset(name_of(node) for node in half if node.name not in network.layers)
+    if is_whole:
+        plan.notes = list(dict.fromkeys([*plan.notes, *_describe(unsafe)]))
+
+
+def half_inputs(node: ir.Node, network: Network) -> tuple[int, ...]:
+    """The inputs that are FP16 in the node's FP16 form; none if it has no such form."""
+    tensors = (value for value in (*operands(node), *node.outputs) if value.name)
+    if node.domain or any(subgraphs(node)) or not all(isinstance(v.type, ir.TensorType) for v in tensors):
+        return ()
+    schema = onnx.defs.get_schema(node.op_type, network.model.opset_imports[""])
+    inputs, outputs = _formals(node.inputs, schema.inputs), _formals(node.outputs, schema.outputs)
+    # ONNX allows Resize an FP16 region of interest, but runtimes read it as float32.
+    narrow = {
+        index: formal.type_str
+        for index, formal in inputs.items()
+        if "tensor(float16)" in formal.types and formal.name != "roi"
+    }
+    return tuple(narrow) if all(formal.type_str in narrow.values() for formal in outputs.values()) else ()
+
+
+def _formals(
+    values: Iterable[ir.Value | None], formals: list[onnx.defs.OpSchema.FormalParameter]
+) -> dict[int, onnx.defs.OpSchema.FormalParameter]:
+    """What the schema says about each float32 value. The last parameter may repeat."""
+    return {
+        index: formals[min(index, len(formals) - 1)]
+        for index, value in enumerate(values)
+        if value is not None and value.dtype == ir.DataType.FLOAT
+    }
+
+
+def _floats(node: ir.Node) -> list[ir.Value]:
+    return [value for value in (*operands(node), *node.outputs) if value.dtype == ir.DataType.FLOAT]
+
+
+def _is_lookup(node: ir.Node) -> bool:
+    return is_op(node, "Gather") and is_constant(node.inputs[0])
+
+
+def _free_nodes(network: Network, excluded: Collection[str]) -> set[ir.Node]:
+    """The nodes outside layers that could compute in FP16.
+
+    Not those that work on sizes, positions and masks alone: FP16 counts exactly only up to 2048.
+    """
+    in_layers = {node for layer in network.layers.values() for node in (layer.node, layer.bias_add)}
+    counting: set[ir.Value] = set()
+
+    def counts(value: ir.Value) -> bool:
+        is_whole = isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point()
+        return is_whole or is_constant(value) or value in counting
+
+    free = set()
+    for node in network.graph:
+        if node in in_layers or node.domain or any(subgraphs(node)) or is_op(node, "Shape", "Size"):
+            continue
+        if not _is_lookup(node) and all(map(counts, operands(node))):
+            counting.update(node.outputs)
+        elif node.name not in excluded and network.device.runs(node.op_type, "fp16"):
+            free.add(node)
+    return {node for node in free if half_inputs(node, network)}
+
+
+def _between(network: Network, in_layers: set[ir.Node], free: set[ir.Node]) -> set[ir.Node]:
+    """The free nodes that only FP16 nodes feed and read."""
+    half = set(in_layers)
+    for node in network.graph:
+        sources = [v.producer() for v in _floats(node) if v not in node.outputs and not is_constant(v)]
+        if node in free and sources and half.issuperset(sources):
+            half.add(node)
+    for node in reversed(network.graph):
+        if node not in in_layers and not (node.successors() and half.issuperset(node.successors())):
+            half.discard(node)
+    return half
+
+
+def _hazards(network: Network, wanted: set[ir.Node], statistics: Statistics | None) -> dict[ir.Value, str]:
+    """The tensors that FP16 cannot be trusted with, and why."""
+    hazards: dict[ir.Value, str] = {}
+    biases = {layer.bias for layer in network.layers.values()}
+    for node in network.graph:
+        if node.name in network.layers and node not in wanted:
+            continue
+        for value in filter(is_constant, _floats(node)):
+            array = np.asarray(constant(value))
+            # A bias that training left near zero, such as that of attention's keys, is no epsilon.
+            is_idle = value in biases and np.abs(array).max(initial=0) < _SMALLEST
+            if not is_idle and not _fits(array):
+                hazards[value] = _CONSTANT
+        reason = None
+        if is_op(node, "ConstantOfShape") and (filler := attribute(node, "value")) is not None:
+            reason = None if _fits(filler.numpy()) else _CONSTANT
+        elif statistics is None and (is_op(node, *_MAY_OVERFLOW) or _is_square(node)):
+            reason = _UNCHECKED
+        elif is_op(node, *_CARRIERS) or op_of(node).role == "movement":
+            reason = next((hazards[v] for v in operands(node) if v in hazards and _carries(node, v)), None)
+        if reason:
+            hazards |= dict.fromkeys(node.outputs, reason)
+    if statistics is not None:
+        computed = [
+            v for node in network.graph if node in wanted for v in _floats(node) if not is_constant(v)
+        ]
+        statistics.need(map(name_of, computed))
+        for value in computed:
+            peak = max(map(abs, statistics.bounds(value.name))) if value.name in statistics.fit else 0
+            if 0 < peak < _SMALLEST or _LARGEST / _HEADROOM < peak < np.inf:
+                hazards.setdefault(value, _SEEN)
+    return hazards
+
+
+def _fits(array: np.ndarray) -> bool:
+    """Whether no finite value overflows, and they do not all fade into FP16's subnormal range."""
+    peak = np.abs(array[np.isfinite(array)], dtype=np.float32).max(initial=0)
+    return bool(peak == 0 or _SMALLEST <= peak <= _LARGEST)
+
+
+def _is_square(node: ir.Node) -> bool:
+    return is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
+
+
+def _carries(node: ir.Node, value: ir.Value) -> bool:
+    """A huge bound only says that there is no limit; it never reaches the result."""
+    bound = constant(value) if is_op(node, "Clip", "Min", "Max") else None
+    return bound is None or bool(np.abs(bound).max() < 1)
+
+
+def _worth_casting(network: Network, half: set[ir.Node]) -> set[ir.Node]:
+    """Drop the islands that hold neither weights nor a product: their Casts would cost more than they save."""
+    islands = DisjointSet(half)
+    for node in half:
+        for value in _floats(node):
+            if value.producer() in half:
+                islands.merge(node, value.producer())
+
+    def is_heavy(node: ir.Node) -> bool:
+        weights = (v.const_value.size for v in _floats(node) if v.const_value is not None)
+        return op_of(node).role == "weighted" or is_op(node, "Einsum") or sum(weights) >= _HEAVY_WEIGHTS
+
+    return {node for island in islands.subsets() if any(map(is_heavy, island)) for node in island}
+
+
+def _describe(unsafe: dict[ir.Node, str]) -> list[str]:
+    lines = []
+    for reason in dict.fromkeys(unsafe.values()):
+        counts = Counter(node.op_type for node in unsafe if unsafe[node] == reason)
+        ops = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
+        lines.append(f"Kept in FP32 because of {reason}: {ops}.")
+    return lines

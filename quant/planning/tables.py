@@ -6,13 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.graph.values import constant
-from quant.options import Options
+from quant.options import BLOCKED, Options
 from quant.planning.network import Network
 from quant.planning.plan import TablePlan
 from quant.planning.rounding import WeightFormat, nearest
 
 # Below this many values, the nodes that widen a table's rows weigh about as much as they save.
 _SMALLEST_TABLE = 2048
+
+# A table with a smaller share of all weights, such as that of positions, saves little in 4 bits.
+_SHARE_FOR_4_BITS = 0.02
 
 
 def plan_tables(network: Network, excluded: Collection[str], options: Options) -> dict[str, TablePlan]:
@@ -36,8 +39,20 @@ def plan_tables(network: Network, excluded: Collection[str], options: Options) -
             and np.array_equal(layer.to_matrix(layer.float_weight())[0], table)
         )
         tied_to = next(tied, None)
-        tables[name] = TablePlan(tied_to=tied_to) if tied_to else TablePlan(nearest(table[None], form))
+        if tied_to or options.precision == "fp16":
+            tables[name] = TablePlan(tied_to=tied_to)
+        else:
+            tables[name] = TablePlan(nearest(table[None], _in_blocks(network, table, options) or form))
     return tables
+
+
+def _in_blocks(network: Network, table: np.ndarray, options: Options) -> WeightFormat | None:
+    """Under `w4`, a table keeps 8 bits if it is small, or if there is a limit: the search raises no table."""
+    if options.precision not in BLOCKED or not network.device.runs("Gather", options.precision):
+        return None
+    weights = sum(tensor.size for tensor in network.graph.initializers.tensors())
+    is_narrow = options.precision == "w4" and table.size >= _SHARE_FOR_4_BITS * weights
+    return WeightFormat(block_size=options.block_size, bits=4 if is_narrow and not options.has_limit else 8)
 
 
 def _is_table(network: Network, value: ir.Value, excluded: Collection[str]) -> bool:

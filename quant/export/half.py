@@ -1,0 +1,55 @@
+"""Turns nodes to FP16, with one Cast wherever a tensor is read in the other width."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from quant.graph.values import constant, is_op
+from quant.ops.layers import name_of
+from quant.planning.half import half_inputs
+from quant.planning.network import Network
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def write_half(network: Network, nodes: Collection[ir.Node]) -> None:
+    """The graph's inputs and outputs, and whatever a body reads from it, keep their type."""
+    editor = network.editor
+    slots = {node: half_inputs(node, network) for node in network.graph if node in nodes}
+    results = [value for node in slots for value in node.outputs if value.dtype == _FLOAT]
+    narrowed = {value: value for value in results}
+    for node, indices in slots.items():
+        for index in indices:
+            value = node.inputs[index]
+            assert value is not None
+            if value not in narrowed:
+                narrowed[value] = _narrow(network, value)
+            node.replace_input_with(index, narrowed[value])
+    for value in results:
+        value.type = ir.TensorType(_HALF)
+        in_float = [
+            (node, index)
+            for node, index in value.uses()
+            if index not in slots.get(node, ()) and not is_op(node, "Shape", "Size")
+        ]
+        if value.is_graph_output():
+            name = name_of(value)
+            value.name = editor.fresh(f"{name}_half")
+            widened = editor.after(value, "Cast", [value], name, taken=True, to=_FLOAT)
+            for position, output in enumerate(network.graph.outputs):
+                if output is value:
+                    network.graph.outputs[position] = widened
+        elif in_float:
+            widened = editor.after(value, "Cast", [value], f"{value.name}_float", to=_FLOAT)
+        for node, index in in_float:
+            node.replace_input_with(index, widened)
+
+
+def _narrow(network: Network, value: ir.Value) -> ir.Value:
+    if value.is_initializer():
+        return network.editor.constant(np.asarray(constant(value), np.float16), f"{value.name}_half")
+    cast = value.producer()
+    if is_op(cast, "Cast") and (source := cast.inputs[0]) is not None and source.dtype == _HALF:
+        return source
+    return network.editor.after(value, "Cast", [value], f"{value.name}_half", _HALF, to=_HALF)

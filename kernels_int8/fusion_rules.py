@@ -14,6 +14,10 @@ class Fusion:
     QuantizeLinear (Q). Ops that are integer in the file (QLinearConv, MatMulInteger...) need no rule.
     """
 
+    onnxruntime: bool = True
+    """The device runs ONNX Runtime, so its float ops, integer Softmax and AveragePool are followed to the
+    last bit. For another runtime the float ops are computed in whichever way is fastest."""
+
     ops: tuple[str, ...] = (
         "Conv", "MatMul", "Gemm", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax",
         "AveragePool", "GlobalAveragePool", "Concat", "Where",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kernels_int8.errors import blaming
 from kernels_int8.fusion_rules import Fusion
-from kernels_int8.lowering.graph import DEQUANTIZE, INTEGER_TYPES, MICROSOFT, QUANTIZE, Graph, Node, Uses
+from kernels_int8.lowering.graph import CONVERSIONS, INTEGER_TYPES, MICROSOFT, Graph, Node, Uses
 from kernels_int8.lowering.inference import MOVES
 from kernels_int8.lowering.loading import ModelSource, label_of, load
 from kernels_int8.lowering.lower import lower
@@ -30,7 +30,7 @@ class NodePlacement:
 def place(model: ModelSource, fusion: Fusion) -> list[NodePlacement]:
     """A row for each node in the file's order, a body's nodes after the node that holds them."""
     with blaming(label_of(model)):
-        return list(placements(lower(load(model), fusion)))
+        return list(placements(lower(load(model, fusion))))
 
 
 def placements(graph: Graph) -> Iterator[NodePlacement]:
@@ -45,7 +45,7 @@ def placements(graph: Graph) -> Iterator[NodePlacement]:
 def _verdict(graph: Graph, position: int, running: Node | None) -> tuple[bool, str]:
     """`running` is the node that does the work of the file's node, if any does."""
     node = graph.file_nodes[position]
-    if running and running.integer:
+    if running and running.integer and not running.integer.is_shortcut:
         if running.origins[0] != position:
             return True, f"fused into {running.name}"
         outputs = {"float32": " with float output", "int32": " with int32 output"}
@@ -54,7 +54,7 @@ def _verdict(graph: Graph, position: int, running: Node | None) -> tuple[bool, s
         return True, "moves stored integers" if running.origins[
             0
         ] == position else f"fused into {running.name}"
-    if node.op_type in (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear") and position not in graph.verdicts:
+    if node.op_type in CONVERSIONS and position not in graph.verdicts:
         return True, "converts between float and integers" if running else "absorbed by an integer kernel"
     if node.op_type == "Constant" or all(map(graph.is_fixed, filter(None, node.outputs))):
         return False, "constant"

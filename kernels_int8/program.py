@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from kernels_int8.arithmetic import Arithmetic
 from kernels_int8.errors import MISFITS, ModelError, blaming
+from kernels_int8.kernels import Kernels
 from kernels_int8.lowering.float_run import FloatRun
 from kernels_int8.lowering.graph import Node
 from kernels_int8.ops import elementwise
@@ -77,6 +80,10 @@ class Compiler:
             if not self._is_own(name)
         }
 
+    @cached_property
+    def _exact_context(self) -> Context:
+        return replace(self._context, kernels=Kernels(Arithmetic(), self._context.threads), counts=None)
+
     def names(self) -> set[str]:
         """Every tensor that a program can return."""
         return {*self._graph.inputs, *self._graph.constants, *self._graph.producers, *self._holders}
@@ -110,6 +117,8 @@ class Compiler:
 
     def _build(self, node: Node) -> Step | None:
         context, label = self._context, node.label
+        if node.integer and node.integer.is_shortcut:
+            context = self._exact_context
         if table := elementwise.tabulate(context, node, self._tables):
             self._tables[node.outputs[0]] = table
             return Step(label, (table.source,), node.outputs, elementwise.lookup(context, table))

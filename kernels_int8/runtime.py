@@ -55,9 +55,9 @@ class Runtime:
         self._kernels = Kernels(arithmetic, threads)
         self._counts: dict[str, Counts] = {}
         with blaming(self._label):
-            graph = load(model)
+            graph = load(model, fusion)
             self._inputs = {name: (graph.dtype(name), graph.shape(name)) for name in graph.inputs}
-            self._graph = lower(graph, fusion)
+            self._graph = lower(graph)
             counts = self._counts if count_events else None
             compiler = Compiler(Context(graph, self._kernels, threads or _usable_cpus(), counts))
             self._names = compiler.names()

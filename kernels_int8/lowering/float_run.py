@@ -38,6 +38,8 @@ class FloatRun:
         self.outputs = list(outputs)
         nodes = [*graph.live(fixed), *nodes]
         constants = dict.fromkeys(name for node in nodes for name in node.reads if name in graph.constants)
+        # Weights dequantized once are faster, but weights in blocks belong to models too large for that.
+        self._folds_weights = not (graph.fusion.onnxruntime or any(n.attribute("block_size") for n in nodes))
         # Declared as an output, and never fetched, a weight stays out of ONNX Runtime's rewrites.
         literal = [name for name in fixed if name in graph.literal_weights and name not in outputs]
         self._body = GraphProto(
@@ -62,7 +64,7 @@ class FloatRun:
             self._has_shapes, self._session = False, None
             return self(feeds)
         except _FAILURES as error:
-            raise ModelError(f"ONNX Runtime cannot run its float ops: {str(error).strip()}") from error
+            raise ModelError(f"ONNX Runtime cannot run it: {str(error).strip()}") from error
 
     def _fits(self, name: str, value: Any) -> bool:
         return not isinstance(value, np.ndarray) or fits(self._graph.shape(name), value.shape)
@@ -87,8 +89,10 @@ class FloatRun:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         folder = str(self._graph.store.folder)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        if not self._graph.quantizes_float_products:
+        if self._graph.fusion.weight_only_matmul == "float":
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        if self._folds_weights:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         with self._lock:
             self._session = self._session or ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False

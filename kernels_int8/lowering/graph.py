@@ -15,10 +15,12 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from kernels_int8.errors import ModelError
+from kernels_int8.fusion_rules import Fusion
 from kernels_int8.lowering.store import Store
 
 MICROSOFT = "com.microsoft"
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+CONVERSIONS = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear")
 NARROW_TYPES = ("uint8", "int8")
 INTEGER_TYPES = (*NARROW_TYPES, "uint16", "int16")
 _RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -46,6 +48,8 @@ class IntegerForm:
     float_bias: str = ""  # added after scaling
     others: tuple[str, ...] = ()  # inputs that are not quantized: Where's condition, Clip's bounds
     clamp: tuple[float, float] | None = None  # a fused Relu or Clip, in real units
+    # Float on the device. Its inputs are dequantized integers, so exact integer sums reach its result sooner.
+    is_shortcut: bool = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -114,6 +118,7 @@ def type_name(element_type: int) -> str:
 @dataclass(eq=False)
 class Graph:
     store: Store
+    fusion: Fusion
     opsets: Mapping[str, int]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -125,9 +130,7 @@ class Graph:
     derived: dict[str, bool] = field(default_factory=dict)
     # By position in `file_nodes`: whether the node is integer, and why, where a pass has said so.
     verdicts: dict[int, tuple[bool, str]] = field(default_factory=dict)
-    # Whether ONNX Runtime may quantize a float activation that is multiplied by a dequantized constant.
-    quantizes_float_products: bool = False
-    # The dequantized constants for which it would not do so, had it been given the whole model.
+    # Dequantized weights that ONNX Runtime would not put in a MatMulNBits, were it given the whole model.
     literal_weights: set[str] = field(default_factory=set)
     _arrays: dict[str, np.ndarray] = field(default_factory=dict)
     _fresh_names: int = 0

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kernels_int8.fusion_rules import Fusion
 from kernels_int8.lowering.graph import (
+    CONVERSIONS,
     DEQUANTIZE,
     NARROW_TYPES,
     QUANTIZE,
@@ -43,11 +43,11 @@ class _Ending:
     limits: tuple[float, float] | None = None  # None when the Q's own range clamps as tightly
 
 
-def fuse_groups(graph: Graph, fusion: Fusion) -> None:
+def fuse_groups(graph: Graph) -> None:
     uses = Uses(graph)
-    grouper = _Grouper(graph, fusion, uses)
+    grouper = _Grouper(graph, uses)
     for node in uses.nodes:
-        if node.integer or node.bodies or node.op_type in (QUANTIZE, DEQUANTIZE) or node in grouper.absorbed:
+        if node.integer or node.bodies or node.op_type in CONVERSIONS or node in grouper.absorbed:
             continue
         try:
             grouper.fuse(node)
@@ -57,8 +57,8 @@ def fuse_groups(graph: Graph, fusion: Fusion) -> None:
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, fusion: Fusion, uses: Uses) -> None:
-        self.graph, self.fusion, self.uses = graph, fusion, uses
+    def __init__(self, graph: Graph, uses: Uses) -> None:
+        self.graph, self.fusion, self.uses = graph, graph.fusion, uses
         self.absorbed: set[Node] = set()
 
     def fuse(self, node: Node) -> None:
@@ -81,7 +81,7 @@ class _Grouper:
             raise _StaysFloat(f"the runtime's integer kernels do not take {dtype or 'such'} activations")
         if not is_plain(graph, source) or graph.size(source.inputs[1]) != 1:
             raise _StaysFloat(f"its input {name!r} does not have a single float32 scale")
-        return _stored(source)
+        return stored_by(source)
 
     def _ending(self, name: str) -> _Ending:
         graph, clamps = self.graph, []
@@ -110,7 +110,7 @@ class _Grouper:
         outputs, origins = node.outputs[:1], node.origins
         if ending:
             outputs, dtype = ending.quantize.outputs, self.graph.dtype(ending.quantize.outputs[0])
-            result = replace(_stored(ending.quantize), values=outputs[0])
+            result = replace(stored_by(ending.quantize), values=outputs[0])
             form = replace(form, result=result, dtype=dtype, clamp=ending.limits)
             origins += tuple(origin for clamp in ending.clamps for origin in clamp.origins)
             self.absorbed.update(ending.clamps)
@@ -258,17 +258,9 @@ class _Grouper:
         is_wide_activation = dtype in self.fusion.activation_types and not graph.is_fixed(name)
         if not is_plain(graph, source) or not (dtype in NARROW_TYPES or is_wide_activation):
             raise _StaysFloat("its weight is not in 8 bits with a scale per tensor or per channel")
-        if graph.size(source.inputs[1]) != 1:
-            shape = graph.shape(source.inputs[0])
-            channel_axis = {
-                "Conv": 0,
-                "ConvTranspose": 1,
-                "Gemm": 1 - node.attribute("transB", 0),
-                "MatMul": -1,
-            }
-            if not shape or (source.attribute("axis", 1) - channel_axis[node.op_type]) % len(shape):
-                raise _StaysFloat("its weight's scales do not run along the output channels")
-        return _stored(source)
+        if not scales_follow_outputs(graph, node, source):
+            raise _StaysFloat("its weight's scales do not run along the output channels")
+        return stored_by(source)
 
     def _with_bias(self, node: Node, form: IntegerForm, ending: _Ending | None) -> IntegerForm:
         graph, name = self.graph, node.inputs[2]
@@ -301,7 +293,16 @@ class _Grouper:
         return replace(form, bias=graph.add_constant(steps.clip(-(2**31), 2**31 - 1).astype(np.int32)))
 
 
-def _stored(node: Node) -> Stored:
+def scales_follow_outputs(graph: Graph, product: Node, weight: Node) -> bool:
+    """Whether the weight's DQ has one scale, or one for each of the product's output channels."""
+    if graph.size(weight.inputs[1]) == 1:
+        return True
+    axes = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - product.attribute("transB", 0), "MatMul": -1}
+    rank = len(graph.shape(weight.inputs[0]) or ())
+    return rank > 1 and (weight.attribute("axis", 1) - axes[product.op_type]) % rank == 0
+
+
+def stored_by(node: Node) -> Stored:
     return Stored(node.inputs[0], node.inputs[1], node.input(2))
 
 

@@ -1,7 +1,7 @@
 """Reads an ONNX model into a `Graph`, and refuses one that is not well formed."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from kernels_int8.errors import ModelError
+from kernels_int8.fusion_rules import Fusion
 from kernels_int8.lowering.graph import Graph, Node, attributes
 from kernels_int8.lowering.store import Store
 
@@ -28,7 +29,7 @@ def label_of(source: ModelSource) -> str:
     return "the model" if isinstance(source, ModelProto) else os.fspath(source)
 
 
-def load(source: ModelSource) -> Graph:
+def load(source: ModelSource, fusion: Fusion) -> Graph:
     """The result shares no memory with `source`, and leaves it unchanged."""
     if isinstance(source, ModelProto):
         model, folder = source, Path.cwd()
@@ -48,7 +49,7 @@ def load(source: ModelSource) -> Graph:
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise ModelError(f"its functions cannot be inlined: {error}") from error
     opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    graph = _read_graph(model.graph, Store(folder), opsets, {})
+    graph = _read_graph(model.graph, Graph(Store(folder), fusion, opsets, (), (), {}, {}))
     for name in outer_names(graph):
         raise ModelError(f"tensor {name!r} is read but never defined")
     return graph
@@ -61,9 +62,8 @@ def outer_names(graph: Graph) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in defined]
 
 
-def _read_graph(
-    proto: GraphProto, store: Store, opsets: Mapping[str, int], outer: Mapping[str, TensorProto]
-) -> Graph:
+def _read_graph(proto: GraphProto, outer: Graph) -> Graph:
+    store = outer.store
     own = {tensor.name: store.keep(tensor, tensor.name) for tensor in proto.initializer}
     inputs = tuple(value.name for value in proto.input if value.name not in own)
     for node in proto.node:
@@ -72,7 +72,7 @@ def _read_graph(
         if (tensor := _constant_value(node)) is not None:
             own[node.output[0]] = store.keep(tensor, node.output[0])
     local = {*inputs, *(name for node in proto.node for name in node.output)}
-    constants = {name: tensor for name, tensor in outer.items() if name not in local} | own
+    constants = {name: tensor for name, tensor in outer.constants.items() if name not in local} | own
     types = {
         value.name: TypeProto.FromString(value.type.SerializeToString())
         for value in (*proto.value_info, *proto.output, *proto.input)
@@ -86,7 +86,15 @@ def _read_graph(
         if element_type not in known_types:
             raise ModelError(f"tensor {name!r} has the unknown element type {element_type}")
 
-    graph = Graph(store, opsets, inputs, tuple(value.name for value in proto.output), constants, types)
+    graph = Graph(
+        store,
+        outer.fusion,
+        outer.opsets,
+        inputs,
+        tuple(value.name for value in proto.output),
+        constants,
+        types,
+    )
     graph.file_nodes = [_read_node(node, position, graph) for position, node in enumerate(proto.node)]
     for sparse in proto.sparse_initializer:
         graph.define(Node("Constant", (), (sparse.values.name,), attributes=attributes(sparse_value=sparse)))
@@ -108,7 +116,7 @@ def _read_node(proto: NodeProto, position: int, graph: Graph) -> Node:
     bodies, kept, captured = {}, {}, []
     for attribute in proto.attribute:
         if attribute.name in body_names:
-            bodies[attribute.name] = _read_graph(attribute.g, graph.store, graph.opsets, graph.constants)
+            bodies[attribute.name] = _read_graph(attribute.g, graph)
             captured += outer_names(bodies[attribute.name])
         elif proto.op_type != "Constant" or proto.output[0] not in graph.constants:
             kept[attribute.name] = AttributeProto.FromString(attribute.SerializeToString())

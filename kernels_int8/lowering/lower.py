@@ -1,6 +1,5 @@
 """The lowering passes, in the order in which ONNX Runtime applies their counterparts."""
 
-from kernels_int8.fusion_rules import Fusion
 from kernels_int8.lowering import pairs
 from kernels_int8.lowering.checks import check_parameters
 from kernels_int8.lowering.graph import DEQUANTIZE, QUANTIZE, Graph, Uses
@@ -8,9 +7,11 @@ from kernels_int8.lowering.grouping import fuse_groups
 from kernels_int8.lowering.half_precision import round_half_results
 from kernels_int8.lowering.inference import infer_types
 from kernels_int8.lowering.operator_forms import absorb_scaling, read_operator_forms
+from kernels_int8.lowering.shortcuts import shortcut_float_products
 
 
-def lower(graph: Graph, fusion: Fusion) -> Graph:
+def lower(graph: Graph) -> Graph:
+    fusion = graph.fusion
     read_operator_forms(graph)
     infer_types(graph)
     check_parameters(graph)
@@ -19,7 +20,7 @@ def lower(graph: Graph, fusion: Fusion) -> Graph:
             body.types = {
                 name: graph.types[name] for name in node.captured if name in graph.types
             } | body.types
-            lower(body, fusion)
+            lower(body)
     pairs.skip_identities(graph)
     absorb_scaling(graph)
     pairs.merge_equal_quantizers(graph)
@@ -28,17 +29,19 @@ def lower(graph: Graph, fusion: Fusion) -> Graph:
     pairs.propagate(graph, fusion.propagate)
     if fusion.signed_to_unsigned:
         pairs.make_unsigned(graph)
-    _mark_weight_only_products(graph, fusion)
-    fuse_groups(graph, fusion)
+    _mark_weight_only_products(graph)
+    fuse_groups(graph)
     if fusion.remove_leftover_pairs:
         pairs.remove_leftover_pairs(graph)
+    if not fusion.onnxruntime:
+        shortcut_float_products(graph)
     round_half_results(graph)
     return graph
 
 
-def _mark_weight_only_products(graph: Graph, fusion: Fusion) -> None:
+def _mark_weight_only_products(graph: Graph) -> None:
     """ONNX Runtime makes a MatMulNBits of a product with no Q or DQ beside it and a weight of its own."""
-    graph.quantizes_float_products = fusion.weight_only_matmul == "int8"
+    is_rewritten = graph.fusion.weight_only_matmul == "int8"
     uses = Uses(graph)
     for node in uses.of_type("MatMul", "Gemm"):
         if not (graph.derived.get(weight := node.input(1)) and (source := graph.made_by(weight, DEQUANTIZE))):
@@ -47,6 +50,6 @@ def _mark_weight_only_products(graph: Graph, fusion: Fusion) -> None:
         if is_shared or graph.made_by(node.inputs[0], DEQUANTIZE) or uses.feeds(node.outputs[0], QUANTIZE):
             graph.literal_weights.add(weight)
         else:
-            rewrite = "; the runtime may quantize its input by blocks" * graph.quantizes_float_products
+            rewrite = "; the runtime may quantize its input by blocks" * is_rewritten
             verdict = (False, f"only its weight is stored in integers{rewrite}")
             graph.verdicts.update(dict.fromkeys(node.origins, verdict))

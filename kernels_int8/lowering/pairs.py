@@ -11,6 +11,10 @@ FLIP_SIGN = "FlipSign"  # our own op: uint8 to the int8 that is 128 lower
 
 def is_plain(graph: Graph, node: Node) -> bool:
     """Whether a Q or DQ goes between float32 and whole bytes, per tensor or per axis."""
+    return has_plain_types(graph, node) and not node.attribute("block_size")
+
+
+def has_plain_types(graph: Graph, node: Node) -> bool:
     stored, real = (
         (node.outputs[0], node.input(0)) if node.op_type == QUANTIZE else (node.input(0), node.outputs[0])
     )
@@ -18,7 +22,6 @@ def is_plain(graph: Graph, node: Node) -> bool:
         graph.dtype(stored) in (*INTEGER_TYPES, "int32")
         and graph.dtype(node.input(1)) == "float32"
         and graph.dtype(real) in ("float32", "")
-        and not node.attribute("block_size")
     )
 
 

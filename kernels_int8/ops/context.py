@@ -66,11 +66,6 @@ class Context:
     def counter(self, node: Node) -> Counts | None:
         return None if self.counts is None else self.counts.setdefault(node.name, Counts())
 
-    @property
-    def follows_onnxruntime(self) -> bool:
-        """Whether Softmax and AveragePool use ONNX Runtime's formulas, as they do wherever Mul does."""
-        return self.kernels.arithmetic.mul == "float32"
-
 
 Builder = Callable[[Context, Node], Getter[Any]]
 

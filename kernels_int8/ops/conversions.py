@@ -1,4 +1,4 @@
-"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, per tensor or per axis, 8 or 16 bits."""
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, per tensor, axis or block; 8 or 16 bits."""
 
 from collections.abc import Callable
 
@@ -89,11 +89,14 @@ def _along_axis(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scale and zero point, shaped to broadcast over `x`."""
     zero_point = np.zeros(scale.shape, np.int32) if zero_point is None else zero_point
+    axis, block = node.attribute("axis", 1), node.attribute("block_size")
+    if block:
+        blocks = np.arange(x.shape[axis]) // block
+        return scale.take(blocks, axis), zero_point.take(blocks, axis)
     if not ((scale > 0) & np.isfinite(scale)).all():
         raise ValueError("a scale must be positive and finite")
     if scale.size == zero_point.size == 1:
         return scale.reshape(()), zero_point.reshape(())
-    axis = node.attribute("axis", 1)
     if not (-x.ndim <= axis < x.ndim and scale.shape == zero_point.shape == (x.shape[axis],)):
         shapes = f"scale {list(scale.shape)} and zero point {list(zero_point.shape)}"
         raise ValueError(f"{shapes} do not match axis {axis} of its input {list(x.shape)}")

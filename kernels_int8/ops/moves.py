@@ -112,19 +112,21 @@ def _pad(
 ) -> Array:
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    x = x[
-        tuple(
-            slice(-min(before, 0), size + min(after, 0))
-            for size, (before, after) in zip(x.shape, widths, strict=True)
-        )
-    ]
     mode = node.attribute("mode", "constant")
-    options: dict[str, Any] = (
-        {"constant_values": fill.item()} if mode == "constant" and fill is not None else {}
-    )
+    if mode != "constant":  # the other modes repeat values of what cropping leaves
+        return _widened(_cropped(x, widths), widths, mode)
+    return _cropped(_widened(x, widths, mode, constant_values=0 if fill is None else fill.item()), widths)
+
+
+def _widened(x: Array, widths: Array, mode: Any, **options: Any) -> Array:
     if is_channels_last(x):
         return view_first(np.pad(view_last(x), widths.clip(0)[[0, *range(2, x.ndim), 1]], mode, **options))
     return np.pad(x, widths.clip(0), mode, **options)
+
+
+def _cropped(x: Array, widths: Array) -> Array:
+    before, after = (-widths).clip(0).T
+    return x[tuple(map(slice, before, x.shape - after))]
 
 
 def _max_pool(node: Node) -> Callable[..., Array]:

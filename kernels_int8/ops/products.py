@@ -59,6 +59,9 @@ def _bind_conv(context: Context, node: Node, weight: np.ndarray, zero_point: np.
     kernels, counts, pads, kernel = context.kernels, context.counter(node), pads_of(node), weight.shape[2:]
     if tuple(node.attribute("kernel_shape", kernel)) != kernel:
         raise ValueError(f"kernel_shape does not match its weight's shape {list(weight.shape)}")
+    if form_of(node).dtype == "int32" and weight.dtype == np.int8:
+        # ONNX Runtime's ConvInteger has the weights on the left of its GEMM, where int8 cannot saturate.
+        weight, zero_point = weight.view(np.uint8) ^ np.uint8(0x80), zero_point + 128
     window = {name: node.attribute(name) for name in ("strides", "dilations")}
     packed = kernels.pack_conv(weight, zero_point, groups=node.attribute("group", 1), **window)
     return lambda x, zero, epilogue: kernels.conv(

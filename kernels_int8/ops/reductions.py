@@ -33,7 +33,7 @@ def softmax(context: Context, node: Node) -> Getter[np.ndarray]:
             below_top = rows.max(-1, keepdims=True).view(np.uint8) - rows.view(np.uint8)
             powers = _exponentials(source.scale, rows.shape[-1])[below_top]
             total = np.add.accumulate(powers, axis=-1)[..., -1:]
-            if not context.follows_onnxruntime:
+            if not context.graph.fusion.onnxruntime:
                 return kernels.quantize(powers / total, output, bounds)
             with np.errstate(over="ignore"):
                 steps = np.rint(powers * np.floor(np.float32(1) / np.float32(output.scale)) / total)
@@ -115,7 +115,7 @@ def _windowed_average(
         total = sums(source.centre(x), reach) + counts * source.zero_point
         return (np.sign(total) * ((np.abs(total) + counts // 2) // counts)).astype(x.dtype)
     mean = sums(kernels.dequantize(x, source), reach) / counts.astype(np.float32)
-    if not context.follows_onnxruntime:
+    if not context.graph.fusion.onnxruntime:
         return kernels.quantize(mean, output)
     steps = np.rint(mean / np.float32(output.scale) + np.float32(output.zero_point))
     return steps.clip(*limits(output.dtype)).astype(output.dtype)

@@ -1,7 +1,7 @@
 """Which nodes the simulator runs itself, and with which builder. ONNX Runtime gets the rest."""
 
 from kernels_int8.lowering.graph import DEQUANTIZE, MICROSOFT, QUANTIZE, Graph, Node
-from kernels_int8.lowering.pairs import FLIP_SIGN, is_plain
+from kernels_int8.lowering.pairs import FLIP_SIGN, has_plain_types
 from kernels_int8.ops import conversions, elementwise, moves, products, reductions
 from kernels_int8.ops.context import Builder
 
@@ -31,6 +31,6 @@ def builder_for(graph: Graph, node: Node) -> Builder | None:
         return _INTEGER.get(node.op_type, elementwise.unary)
     if node.domain not in ("", MICROSOFT):
         return None
-    if node.op_type in (QUANTIZE, DEQUANTIZE) and not is_plain(graph, node):
+    if node.op_type in (QUANTIZE, DEQUANTIZE) and not has_plain_types(graph, node):
         return None
     return moves.move if moves.is_move(graph, node) else _CONVERSIONS.get(node.op_type)

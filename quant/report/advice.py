@@ -63,11 +63,11 @@ def _against_noise(report: Report, original_names: Mapping[str, str]) -> Iterato
         subject = "This layer does" if len(chosen) == 1 else f"These {len(chosen)} layers do"
         yield Advice(
             " ".join(f"--exclude{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}" for name in names),
-            f"{subject} {say.percent(share)} of the damage to the outputs, with {compute} of the multiply-adds.",
+            f"{subject} {say.percent(share)} of the damage, with {compute} of the multiply-adds.",
         )
     if not device.passed and report.limits.min_snr_db is None and report.limits.max_drop is None:
         yield Advice(
             f"--min-snr {_NOISY_DB:g}",
-            f"The worst output is at {say.snr(device.worst_snr_db)}. With a limit, the layers that do the most "
-            "damage move to a higher precision until it holds.",
+            f"The worst output is at {say.snr(device.worst_snr_db)}. With a limit, the layers that do "
+            "the most damage move to a higher precision until it holds.",
         )

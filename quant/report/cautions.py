@@ -22,8 +22,8 @@ def about_inputs(baseline: Baseline, calibrated: Mapping[str, tuple[float, float
         if outside or 0 < _NARROWER * (most - least) < span < _MASK_SPAN:
             yield (
                 f"Input {name} spans {say.number(least)} to {say.number(most)} in the evaluation data, "
-                f"{'far outside' if outside else 'a sliver of'} the calibration range of {say.number(low)} to "
-                f"{say.number(high)}. Check that both use the same preprocessing."
+                f"{'far outside' if outside else 'a sliver of'} the calibration range of "
+                f"{say.number(low)} to {say.number(high)}. Check that both use the same preprocessing."
             )
 
 
@@ -36,7 +36,7 @@ def about_outputs(comparison: Comparison, baseline: Baseline) -> Iterator[str]:
                 "Either the folders are not the model's classes, or the preprocessing is wrong."
             )
         else:
-            yield f"{found}. The preprocessing is probably wrong, or the labels number the classes differently."
+            yield f"{found}. The preprocessing is probably wrong, or the labels are numbered differently."
     for name, batches in comparison.reshaped.items():
         yield (
             f"Output {name} had another shape than FP32's in {say.counted(batches, 'run')}. "

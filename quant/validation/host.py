@@ -1,4 +1,4 @@
-"""What plain ONNX Runtime does with a file on this machine: its speed, and the kernels that it really runs."""
+"""What plain ONNX Runtime does with a file on this machine: its speed, and the kernels it really runs."""
 
 import json
 import os

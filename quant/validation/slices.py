@@ -17,6 +17,7 @@ _RATIO = 10.0
 _GAP = 3.0  # between the two sides' nearest channels: a smooth spread of sizes has no slices
 _FALSE_CUT_ODDS = 1e-3
 _STEADY = 0.5  # least mean |x| / rms of the large side: 0.8 for a normal law, sqrt(p) for hits of share p
+_STEADY_SCORES = 0.8
 _FLAT = 1e-3  # a channel that moves by less than this share of its own size is near constant,
 _NEGLIGIBLE = 1e-7  # as is one whose movement float32 would lose beside the output's largest value,
 _SELDOM = 0.25  # and one that leaves zero this much less often than the busiest channel
@@ -89,15 +90,15 @@ def _cuts(channels: Mapping[str, np.ndarray], group: np.ndarray) -> Iterator[np.
     level, span = channels["magnitude"][group] / count, high - low
     steadiness = level / np.sqrt(np.maximum(channels["signal"][group] / count, np.finfo(float).tiny))
     is_score = (low >= 0) & (high <= 1)
-    # Some classes are always rarer than others, so scores part from each other only at a clear gap.
-    least_gap = _RATIO if is_score.all() else _GAP
+    # Some classes are always rarer than others, so scores part from each other only on clear evidence.
+    least_gap, steady = (_RATIO, _STEADY_SCORES) if is_score.all() else (_GAP, _STEADY)
     # One of C channels is r times smaller than the others in all of its n values with odds near C / r^n.
     chance_gap = (len(group) / _FALSE_CUT_ODDS) ** (1 / max(float(np.median(count)) - 1, 1))
 
     def stands(size: np.ndarray, large: np.ndarray, gap: float) -> bool:
         return bool(
             size[large].min() >= max(gap, chance_gap) * size[~large].max()
-            and np.median(steadiness[large]) >= _STEADY
+            and np.median(steadiness[large]) >= steady
             and max(level[large].mean() / level[~large].mean(), span[large].max() / span[~large].max())
             >= _RATIO
         )

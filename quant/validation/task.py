@@ -60,7 +60,7 @@ class _Head:
             return theirs != theirs
         rows = self.rows(sample.outputs, sample)
         rivals = (rows >= rows[np.arange(len(rows)), theirs, None]).sum(1)
-        return (rivals > 0) & (rivals <= _TOP)
+        return (rivals <= _TOP) & ~np.isnan(rows.max(1))
 
     def is_right(self, sample: Sample) -> np.ndarray:
         labels, best = (
@@ -105,7 +105,8 @@ def find_task(
     head, certain = _find_head(names, outputs, feed, insist=bool(asked))
     if asked == "perplexity" and not (head and head.tokens):
         raise InputError(
-            "--metric perplexity needs token ids [batch, length] in and logits [batch, length, vocabulary] out"
+            "--metric perplexity needs a model from token ids [batch, length] "
+            "to logits [batch, length, vocabulary]"
         )
     if head is None:
         if not own and (asked or goal.max_drop is not None):

@@ -1,0 +1,83 @@
+import json
+import math
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from quant.report import wording
+from quant.report.advice import advise
+from quant.report.files import report_paths
+
+
+def test_the_json_is_strict_and_versioned(report):
+    broken = replace(report, size_ratio=math.nan, host=replace(report.host, speedup=math.inf))
+    stored = json.loads(broken.to_json(), parse_constant=pytest.fail)
+    assert (stored["format_version"], stored["size_ratio"], stored["host"]["speedup"]) == (1, None, None)
+
+
+def test_every_field_of_the_json_is_documented(report):
+    def keys(value):
+        if isinstance(value, dict):
+            for key, entry in value.items():
+                yield key
+                yield from keys(entry) if key != "versions" else ()
+        elif isinstance(value, list):
+            for entry in value:
+                yield from keys(entry)
+
+    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
+    assert set(keys(json.loads(report.to_json()))) - set(re.findall(r"`(\w+)`", manual)) == set()
+
+
+def test_the_summary_fits_one_screen_and_has_no_control_codes(report):
+    lines = report.summary().split("\n")
+    assert len(lines) <= 24 and all(line.isprintable() and len(line) <= 100 for line in lines)
+    assert any(line.startswith("tensorrt") and "results are estimates" in line for line in lines)
+
+
+def test_the_summary_says_when_the_numpy_kernels_were_used(report):
+    def with_kernels(name):
+        return replace(report, provenance=replace(report.provenance, kernels=name)).summary()
+
+    assert "NumPy kernels" in with_kernels("numpy") and "NumPy" not in with_kernels("avx2")
+
+
+def test_a_slower_file_is_called_slower_and_gets_advice(report):
+    def at(speedup):
+        changed = replace(report, host=replace(report.host, speedup=speedup))
+        profiles = {device.name: None for device in report.devices}
+        return wording.verdict(changed), [advice.flags for advice in advise(changed, profiles, {})]
+
+    assert "SLOWER than FP32" in at(0.7)[0] and "--tune" in at(0.7)[1]
+    assert "1.50x as fast" in at(1.5)[0] and "--tune" not in at(1.5)[1]
+
+
+def test_advice_survives_the_shell(report, hostile):
+    [flags] = [advice.flags for advice in report.advice if advice.flags.startswith("--exclude")]
+    assert shlex.split(flags) == ["--exclude", hostile.replace("[", "[[]").replace("*", "[*]")]
+
+
+def test_few_samples_are_called_too_few(report):
+    assert "too few to tell" in report.verdict and "Too few samples to tell" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("share", "text"),
+    [(0, "0%"), (1e-7, "<0.001%"), (0.0004, "0.040%"), (0.035, "3.5%"), (0.9999, "99.9%"), (1, "100%")],
+)
+def test_a_share_is_never_rounded_to_none_or_all(share, text):
+    assert wording.percent(share) == text
+
+
+@pytest.mark.parametrize(
+    ("prefix", "stem"),
+    [(None, "a/m.int8"), ("b/run.1", "b/run.1"), ("b/run.report.html", "b/run"), ("b/", "b/m.int8")],
+)
+def test_the_prefix_moves_both_files(prefix, stem):
+    assert report_paths(Path("a/m.int8.onnx"), prefix) == (
+        Path(f"{stem}.report.json"),
+        Path(f"{stem}.report.html"),
+    )

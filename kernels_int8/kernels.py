@@ -73,7 +73,7 @@ class Kernels:
         outputs, per_group = weights.shape[:2]
         if groups < 1 or outputs % groups or not weights.size:
             raise ValueError(f"weights of shape {list(weights.shape)} do not make {groups} group(s)")
-        values = np.moveaxis(weights, 1, -1).reshape(groups, outputs // groups, -1)
+        values = self.to_channels_last(weights).reshape(groups, outputs // groups, -1)
         depthwise = per_group == 1 and outputs == groups
         return self._pack(values, zero_point, window, per_group * groups, may_saturate=not depthwise)
 
@@ -300,7 +300,7 @@ class Kernels:
             arithmetic = replace(arithmetic, requantize="multiplier-shift")
         divisor = float(np.float32(output.scale) * np.float32(count))
         multiplier = device_multiplier(arithmetic, _scale_product(source.scale, 1), divisor)
-        bias = _vector(-count * int(source.zero_point), np.int32)
+        bias = _vector(-count * source.zero_point, np.int32)
         return self._engine.requantize(sums, Epilogue(bias, multiplier, Target.of(output, arithmetic)))
 
     def to_channels_last(self, x: np.ndarray) -> np.ndarray:

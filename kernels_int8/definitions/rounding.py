@@ -7,6 +7,7 @@ Every float step is one separately rounded float32 operation. NaN becomes the lo
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -45,6 +46,10 @@ class Quantization:
     dtype: DTypeLike
 
     def __post_init__(self) -> None:
+        # Plain values, whatever was given, so that equal meanings compare and hash as equal.
+        vars(self).update(
+            scale=float(self.scale), zero_point=int(self.zero_point), dtype=np.dtype(self.dtype)
+        )
         if not 0 < self.scale < np.inf:
             raise ValueError(f"a scale must be positive and finite, not {self.scale}")
         check_zero_point(self.zero_point, self.dtype)
@@ -74,8 +79,9 @@ class Target:
         if not lowest <= low <= high <= highest:
             raise ValueError(f"bounds {low} to {high} do not fit {np.dtype(output.dtype)}")
         offset_first = arithmetic.offset == "before-rounding"
-        dtype, zero_point = np.dtype(output.dtype), int(output.zero_point)
-        return cls(dtype, zero_point, int(low), int(high), arithmetic.ties, offset_first)
+        return cls(
+            np.dtype(output.dtype), output.zero_point, int(low), int(high), arithmetic.ties, offset_first
+        )
 
     def from_floats(self, steps: np.ndarray) -> np.ndarray:
         """Stores float32 values that are already in units of the output's scale."""
@@ -96,6 +102,7 @@ class Quantizer:
     target: Target
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def of(cls, output: Quantization, arithmetic: Arithmetic, bounds: Bounds | None = None) -> "Quantizer":
         scale, divide = np.float32(output.scale), arithmetic.quantize == "divide"
         return cls(scale if divide else np.float32(1) / scale, divide, Target.of(output, arithmetic, bounds))

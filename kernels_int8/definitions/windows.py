@@ -1,5 +1,6 @@
 """Sliding windows over channels-last tensors, [batch, *spatial, channels], and the max pool."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from kernels_int8.definitions.rounding import limits
 
 Shape = tuple[int, ...]
+_MOST_PADDING = 2**24
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,10 @@ class Window:
             raise ValueError(f"the input has {len(spatial)} spatial axes and the kernel has {rank}")
         if len(pads) != 2 * rank or min(pads) < 0:
             raise ValueError(f"pads must be {2 * rank} numbers, none negative, not {list(pads)}")
-        room = [spatial[i] + pads[i] + pads[rank + i] - span for i, span in enumerate(self.spans)]
+        padded = [size + int(pads[i]) + int(pads[rank + i]) for i, size in enumerate(spatial)]
+        if math.prod(padded) - math.prod(spatial) > _MOST_PADDING:
+            raise ValueError(f"pads of {list(pads)} add more than {_MOST_PADDING:,} positions to a sample")
+        room = [size - span for size, span in zip(padded, self.spans, strict=True)]
         if min(room) < 0:
             raise ValueError(
                 f"a kernel that spans {list(self.spans)} does not fit an input of {list(spatial)}"

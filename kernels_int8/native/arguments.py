@@ -33,7 +33,7 @@ def is_signed(dtype: DTypeLike) -> bool:
 
 
 def encoding(tensor: Quantization) -> Arguments:
-    return is_signed(tensor.dtype), int(tensor.zero_point)
+    return is_signed(tensor.dtype), tensor.zero_point
 
 
 @lru_cache(maxsize=4096)
@@ -85,7 +85,7 @@ def binary(formula: Formula, type_a: np.dtype, type_b: np.dtype) -> Arguments:
         case CentredMul():
             return _CENTRED_MUL, *inputs, *epilogue(formula.epilogue)
         case ThroughFloat():
-            scales = float(formula.a.scale), float(formula.b.scale)
+            scales = formula.a.scale, formula.b.scale
             return (
                 _FLOAT_MUL if formula.multiply else _FLOAT_ADD,
                 *inputs,

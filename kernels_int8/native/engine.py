@@ -135,7 +135,7 @@ class NativeEngine(Engine):
 
     def dequantize(self, x: np.ndarray, source: Quantization) -> np.ndarray:
         y = np.empty(x.shape, np.float32)
-        self._module.dequantize(*self._host, *arguments.encoding(source), float(source.scale), x, y)
+        self._module.dequantize(*self._host, *arguments.encoding(source), source.scale, x, y)
         return y
 
     def binary(self, formula: Formula, type_a: np.dtype, type_b: np.dtype, type_y: np.dtype) -> BinaryKernel:

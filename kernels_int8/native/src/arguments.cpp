@@ -56,8 +56,11 @@ Geometry Arguments::geometry() {
         if (axis->output == 1) axis->stride = 1;  // unused, and now bounded by the padded size
         if (axis->kernel == 1) axis->dilation = 1;
     }
-    volume(padded(geometry.depth), padded(geometry.height), padded(geometry.width), geometry.channels,
-           geometry.batch);
+    const auto& [batch, channels, depth, height, width] = geometry;
+    const Size image = volume(depth.input, height.input, width.input, channels);
+    const Size padded_image = volume(padded(depth), padded(height), padded(width), channels);
+    require(padded_image - image <= Size(1) << 30, "the pads add over 1 GiB to each sample");
+    volume(batch, padded_image);
     return geometry;
 }
 

@@ -137,6 +137,8 @@ struct Backend {
     void (*sum_rows)(const std::uint8_t* x, Size rows, Size columns, int flip, std::int32_t* y);
     // Columns [first, last) of x become rows of y. An item has 1 or 4 bytes.
     void (*transpose)(const void* x, void* y, Size rows, Size columns, Size first, Size last, int item);
+    // The fastest dot product on registers alone, to measure the CPU's peak. Returns its multiply-adds.
+    Size (*peak)(Size steps);
 };
 
 extern const Backend kAvx2, kAvx512, kAvx512Vnni, kNeon, kNeonDot;

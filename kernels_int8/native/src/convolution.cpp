@@ -91,9 +91,11 @@ struct Patches {
             const std::uint8_t* from = rows[row];
             std::uint8_t* to = out;
             for (const Size* run = first; run != last; ++run, to += length) {
-                Size i = 0;
-                do std::memcpy(to + i, from + *run + i, kSlack);
-                while ((i += kSlack) < length);
+                const std::uint8_t* bytes = from + *run;
+                std::memcpy(to, bytes, kSlack);
+                if (length <= kSlack) continue;
+                std::memcpy(to + kSlack, bytes + kSlack, kSlack);
+                if (length > 2 * kSlack) std::memcpy(to, bytes, length);
             }
             rows[row] = out;
         }

@@ -12,6 +12,8 @@ Size lanes(Arguments& in) { return in.host().backend.lanes; }
 
 Size panel_width(Arguments& in) { return Panel::width(in.host().backend); }
 
+Size peak(Arguments& in) { return in.host().backend.peak(in.size()); }
+
 Packing read_packing(Arguments& in, const Backend& backend) {
     return {backend, in.size(1), in.size(1), in.size(1)};
 }
@@ -244,6 +246,7 @@ Size transpose(Arguments& in) {
 
 constexpr Entry kAll[] = {
     {"lanes", lanes},
+    {"peak", peak},
     {"panel_width", panel_width},
     {"packed_bytes", packed_bytes},
     {"pack", pack_weights},

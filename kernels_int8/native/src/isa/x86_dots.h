@@ -32,13 +32,13 @@ struct WideningDot {
     }
 };
 
-// A pair saturated if its clamped sum differs from its wrapped one.
+// A pair saturated if its clamped sum and its wrapped one differ in sign.
 struct CountingDot {
     static constexpr int kRows = 2;
     static INT8_INLINE U32 add(U32 counts, U8 a, I8 w) {
         const U16 even = (U16)multiply_pairs((U8)((U16)a & 0xFF), w);
         const U16 odd = (U16)multiply_pairs((U8)((U16)a & 0xFF00), w);
-        const I16 differs = even + odd != (U16)multiply_pairs(a, w);
+        const I16 differs = ((I16)(even + odd) ^ multiply_pairs(a, w)) >> 15;
         return add_products(counts, differs, differs);
     }
 };

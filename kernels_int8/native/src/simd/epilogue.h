@@ -35,7 +35,7 @@ class Narrower {
         const F32 rest = value - to_float(nearest);
         if (ties_ == Ties::up) return rest == 0.5f ? nearest + 1 : nearest;
         const I32 sign = (I32)value & INT32_MIN;
-        return (F32)((I32)rest ^ sign) == 0.5f ? nearest + (sign >> 31 | 1) : nearest;
+        return (F32)((I32)rest ^ sign) == 0.5f ? (I32)((U32)nearest + (U32)(sign >> 31 | 1)) : nearest;
     }
 
     INT8_INLINE U8 bytes(const I32 (&steps)[kBlockVectors]) const {

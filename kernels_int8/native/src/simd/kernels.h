@@ -10,38 +10,23 @@
 //   SaturatingDot, CountingDot, and the exact dot product given here, each with its tile's kRows
 #pragma once
 
-// clang-format off
 #include "products.h"
 #include "epilogue.h"
 #include "elementwise.h"
 #include "movement.h"
-// clang-format on
 
 namespace int8 {
 namespace {
 
 template <class ExactDot>
 constexpr Backend make_backend(const char* name, int exact_offset, bool pairs_are_faster) {
-    return {name,
-            kLanes,
-            kPanelVectors,
-            exact_offset,
-            pairs_are_faster,
-            multiply<ExactDot>,
-            multiply<SaturatingDot>,
-            multiply<CountingDot>,
-            interleave,
-            depthwise<ExactDot>,
-            subtract_outer,
-            finish,
-            quantize,
-            dequantize,
-            binary,
-            lookup,
-            copy_flipped,
-            max_pool,
-            sum_rows,
-            transpose};
+    // clang-format off
+    return {name, kLanes, kPanelVectors, exact_offset, pairs_are_faster,
+            multiply<ExactDot>, multiply<SaturatingDot>, multiply<CountingDot>,
+            interleave, depthwise<ExactDot>, subtract_outer, finish,
+            quantize, dequantize, binary, lookup, copy_flipped, max_pool, sum_rows, transpose,
+            pairs_are_faster ? peak<SaturatingDot> : peak<ExactDot>};
+    // clang-format on
 }
 
 }  // namespace

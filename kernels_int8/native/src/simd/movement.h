@@ -66,41 +66,53 @@ INT8_INLINE void zip(Words4 a, Words4 b, Words4* pair) {
     pair[1] = INT8_SHUFFLE(Words4, a, b, 2, 6, 3, 7);
 }
 
-// Zipping the upper half of the rows with the lower half, log2(N) times, transposes an N x N square.
+// Zipping the upper half of the rows with the lower half, log2(N) times, transposes an N x N square. Only
+// `height` rows are read and `width` written, but always N items of each.
 template <class Vector, class T>
-INT8_INLINE void transpose_square(const T* x, Size x_stride, T* y, Size y_stride) {
+INT8_INLINE void transpose_square(const T* x, Size x_stride, Size height, Size width, T* y, Size y_stride) {
     constexpr int N = sizeof(Vector) / sizeof(T);
     Vector rows[N], zipped[N];
-    INT8_UNROLL for (int i = 0; i < N; ++i) rows[i] = load<Vector>(x + i * x_stride);
+    INT8_UNROLL for (int i = 0; i < N; ++i) rows[i] =
+        load<Vector>(x + smaller<Size>(i, height - 1) * x_stride);
     INT8_UNROLL for (int round = 0; round < __builtin_ctz(N); ++round) {
         INT8_UNROLL for (int i = 0; i < N / 2; ++i) zip(rows[i], rows[i + N / 2], zipped + 2 * i);
         INT8_UNROLL for (int i = 0; i < N; ++i) rows[i] = zipped[i];
     }
-    INT8_UNROLL for (int i = 0; i < N; ++i) store(y + i * y_stride, rows[i]);
+    INT8_UNROLL for (int i = 0; i < N; ++i) {
+        if (i < width) store(y + i * y_stride, rows[i]);
+    }
 }
 
 template <class Vector, class T>
 void transpose_items(const T* __restrict x, T* __restrict y, Size rows, Size columns, Size first, Size last) {
     constexpr Size N = sizeof(Vector) / sizeof(T), kLine = 64 / sizeof(T);
+    Size top = 0;     // what lies right of `first` and below `top` is left to the last loop
     if (rows == 3) {  // an image's planes: with a constant count the compiler vectorises this
-        for (Size column = first; column < last; ++column) {
-            INT8_UNROLL for (Size row = 0; row < 3; ++row) y[column * 3 + row] = x[row * columns + column];
+        for (; first < last; ++first) {
+            INT8_UNROLL for (Size row = 0; row < 3; ++row) y[first * 3 + row] = x[row * columns + first];
         }
-    } else if (rows < N || last - first < N) {
-        for (Size row = 0; row < rows; ++row) {
-            for (Size column = first; column < last; ++column)
-                y[column * rows + row] = x[row * columns + column];
+    } else if (rows < N) {  // each store's excess is overwritten by later ones
+        for (; (last - first - N) * rows >= N; first += N) {
+            transpose_square<Vector>(x + first, columns, rows, N, y + first * rows, rows);
+        }
+    } else if (last - first < N) {  // each load's excess is dropped
+        for (; (rows - top - N) * columns >= N; top += N) {
+            transpose_square<Vector>(x + top * columns + first, columns, N, last - first,
+                                     y + first * rows + top, rows);
         }
     } else {  // a cache line of columns at a time; squares at the edges overlap their neighbours
         for (Size line = first; line < last; line += kLine) {
-            for (Size top = 0; top < rows; top += N) {
+            for (top = 0; top < rows; top += N) {
                 for (Size left = line; left < smaller(line + kLine, last); left += N) {
                     const Size row = smaller(top, rows - N), column = smaller(left, last - N);
-                    transpose_square<Vector>(x + row * columns + column, columns, y + column * rows + row,
-                                             rows);
+                    transpose_square<Vector>(x + row * columns + column, columns, N, N,
+                                             y + column * rows + row, rows);
                 }
             }
         }
+    }
+    for (Size column = first; column < last; ++column) {
+        for (Size row = top; row < rows; ++row) y[column * rows + row] = x[row * columns + column];
     }
 }
 

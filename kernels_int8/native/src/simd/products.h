@@ -61,6 +61,26 @@ void multiply(const Product& product, const Block& block) {
     });
 }
 
+template <class Dot>
+Size peak(Size steps) {
+    constexpr int kChains = 12;
+    U32 sums[kChains] = {};
+    U8 a{};
+    I8 w{};
+    INT8_OPAQUE(w);
+    for (Size step = 0; step < steps; ++step) {
+        INT8_UNROLL for (int i = 0; i < kChains; ++i) {
+            INT8_OPAQUE(a);
+            sums[i] = Dot::add(sums[i], a, w);
+        }
+    }
+    INT8_UNROLL for (int i = 0; i < kChains; ++i) {
+        U32 kept = sums[i];
+        INT8_OPAQUE(kept);
+    }
+    return steps * kChains * kBytes;
+}
+
 void subtract_outer(const Block& block, const std::int32_t* row_sums, const std::int32_t* zero_points) {
     for (int v = 0; v < block.vectors; ++v) {
         const U32 zero_point = load<U32>(zero_points + v * kLanes);

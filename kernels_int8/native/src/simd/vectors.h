@@ -9,6 +9,13 @@
 #define INT8_INLINE inline __attribute__((always_inline))
 #define INT8_UNROLL _Pragma("GCC unroll 16")
 
+// Makes the compiler forget what it knows of a vector, at no cost.
+#if defined(__aarch64__)
+#define INT8_OPAQUE(vector) asm volatile("" : "+w"(vector))
+#else
+#define INT8_OPAQUE(vector) asm volatile("" : "+v"(vector))
+#endif
+
 namespace int8 {
 namespace {
 

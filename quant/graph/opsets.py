@@ -61,6 +61,11 @@ def convert_opset(model: ir.Model, target: int, weights: Path) -> None:
     start = opset_of(model)
     if start == target:
         return
+    if start < 9 <= target and any(is_op(node, "Scan") for node in model.graph.all_nodes()):
+        # The converter would drop the batch axis of its inputs.
+        raise InputError(
+            f"{source_of(model)}: a Scan of opset 8 cannot be converted; export at a newer opset"
+        )
     proto = ir.to_proto(model)
     proto.opset_import.add(domain=_HIDDEN_DOMAIN, version=1)
     for node in all_nodes(proto):

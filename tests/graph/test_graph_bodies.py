@@ -33,7 +33,7 @@ def test_observe_gives_every_tensor_of_the_top_graph(prepared, workspace):
         top = ArgMax(whole)}"""
     model = prepared(build(text, w=W))
     seen = observe(model, workspace, {"x": np.eye(3, 4, dtype=np.float32)})
-    floats = {name: (np.float32, (3, 4)) for name in ("x", "p", "g", "whole")}
+    floats = dict.fromkeys(("x", "p", "g", "whole"), (np.float32, (3, 4)))
     assert seen == {**floats, "w": (np.float32, (4, 4)), "y": (np.int64, (2, 3)), "top": (np.int64, (1, 4))}
 
 
@@ -72,8 +72,8 @@ def test_the_limit_draws_from_late_calls_too(prepared, workspace):
 
 
 def test_a_scan_body_follows_axis_and_direction(prepared, workspace):
-    text = """(float[2,4] start, float[2,3,4] x) => (float[2,4] y, float[3,2,4] all) {y, all = Scan(start, x) <
-        num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+    text = """(float[2,4] start, float[2,3,4] x) => (float[2,4] y, float[3,2,4] all) {
+        y, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
         body = b (float[2,4] h, float[2,4] item) => (float[2,4] next, float[2,4] out)
         {next = Add(h, item) out = MatMul(next, w)}>}"""
     feed = {"start": gaussian(0, 2, 4), "x": gaussian(1, 2, 3, 4)}

@@ -75,6 +75,18 @@ def test_an_opset_out_of_reach_is_refused(tmp_path):
         cleaned(build(ROWS + "{y = Relu(x)}"), tmp_path, min_opset=21, max_opset=17)
 
 
+def test_a_scan_of_opset_8_is_refused(tmp_path):
+    text = """(float[1,2] start, float[1,3,2] x) => (float[1,2] y) {y = Scan(, start, x) <num_scan_inputs=1,
+        body = b (float[2] h, float[2] item) => (float[2] next) {next = Add(h, item)}>}"""
+    with pytest.raises(InputError, match="Scan of opset 8"):
+        cleaned(build(text, 8), tmp_path)
+
+
+def test_a_range_with_a_bound_of_one_element_folds(tmp_path):
+    body = "{n = Shape<start=1>(x) r = Range(zero, n, one) c = Cast<to=1>(r) y = Add(x, c)}"
+    assert cleaned(build(ROWS + body, zero=np.int64(0), one=np.int64(1)), tmp_path).ops == ["Add"]
+
+
 def test_interface_and_metadata_survive(tmp_path):
     text = "(float[batch,6] x, float[6,6] w, float[batch] unused) => (float[batch,6] y) {y = MatMul(x, w)}"
     model = build(text, 9, w=W)
@@ -133,8 +145,9 @@ def test_an_if_on_a_fixed_size_is_replaced_by_its_branch(tmp_path):
 
 
 def test_a_loop_may_grow_what_it_carries(tmp_path):
-    text = """(float[1,6] x) => (float[n,6] y) {y = Loop(trips, , x) <body = b (int64 i, bool go, float[1,6] h)
-        => (bool more, float[n,6] next) {more = Identity(go) s = Shape(h) ones = Expand(one, s)
+    text = """(float[1,6] x) => (float[n,6] y) {y = Loop(trips, , x) <
+        body = b (int64 i, bool go, float[1,6] h) => (bool more, float[n,6] next)
+        {more = Identity(go) s = Shape(h) ones = Expand(one, s)
         next = Concat<axis=0>(h, ones)}>}"""
     model = build(text, trips=np.int64(3), one=f32(1))
     feed = random_feed(model)

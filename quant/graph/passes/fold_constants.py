@@ -13,7 +13,16 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from quant.errors import InputError
 from quant.graph.editor import Editor
 from quant.graph.shapes import run_sample
-from quant.graph.values import attribute, constant, is_op, is_random, operands, scalar, subgraphs
+from quant.graph.values import (
+    attribute,
+    constant,
+    constant_shape,
+    is_op,
+    is_random,
+    operands,
+    scalar,
+    subgraphs,
+)
 
 _FREE_ELEMENTS = 1024  # a result this small is always worth storing
 
@@ -26,6 +35,8 @@ def fold_constants(editor: Editor) -> None:
         if is_op(node, "If") and (condition := scalar(node.inputs[0])) is not None:
             _inline_branch(editor, node, attribute(node, "then_branch" if condition else "else_branch"))
             continue
+        if is_op(node, "Range"):
+            _make_bounds_scalar(editor, node)
         if any(value.is_graph_output() for value in node.outputs) or not node.outputs:
             continue
         sizes = editor.inference.contents(node.outputs[0])
@@ -45,6 +56,14 @@ def fold_constants(editor: Editor) -> None:
             allowance -= max(sum(result.size for result in results) - freed - _FREE_ELEMENTS, 0)
             tied = any(size > _FREE_ELEMENTS and not editor.is_private(v) for v, size in stored.items())
             _store(editor, node, results, tied and is_op(node, "Transpose", "Reshape", "Cast"))
+
+
+def _make_bounds_scalar(editor: Editor, node: ir.Node) -> None:
+    """Exporters give Range bounds of shape [1], which ONNX Runtime refuses once they are all constant."""
+    for index, bound in enumerate(operands(node)):
+        if constant_shape(bound) == (1,):
+            editor.set_input(node, index, np.asarray(constant(bound)).reshape(()))
+    editor.inference.visit(node)
 
 
 def _is_foldable(node: ir.Node) -> bool:

@@ -24,7 +24,8 @@ def hoist_scales(editor: Editor) -> None:
         while (step := producer(value, *_REARRANGING, "MatMul")) and not _is_weighted(step):
             passed.append(value)
             value = operands(step)[0]
-        if not passed or not _can_absorb(editor, value):
+        squared = any(len(link.uses()) > 1 for link in (*passed, value))  # as in MatMul(x, x)
+        if not passed or squared or not _can_absorb(editor, value):
             continue
         scaled = editor.append("Mul", value, np.array(factor, np.float32))
         value.name, scaled.name = scaled.name, value.name  # it is the product that is new

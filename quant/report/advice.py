@@ -19,7 +19,11 @@ def advise(
     yield from _against_saturation(report, profiles)
     yield from _against_noise(report, original_names)
     host = report.host
-    if host.is_slower and "--tune" not in report.provenance.command.split():
+    # --tune chooses between this host's INT8 and float kernels, which says nothing about other cases.
+    is_tunable = runs_in_onnxruntime(profiles[report.layers.device]) and any(
+        row.precision == "int8" and row.compute_share != 0 for row in report.layers.weighted
+    )
+    if host.is_slower and is_tunable and "--tune" not in report.provenance.command.split():
         share = host.conversion_time_share or 0
         cause = f", with {share:.0%} of its time in changes of type and layout" if share >= 0.1 else ""
         yield Advice(
@@ -27,6 +31,11 @@ def advise(
             f"The file ran at {host.speedup:.2f}x FP32's speed here{cause}. This times the kernels on this "
             "host and leaves in float whatever loses; if speed is all that matters, keep FP32.",
         )
+
+
+def runs_in_onnxruntime(device: Device) -> bool:
+    """Whether the device's runtime is the one on this host: no other takes its com.microsoft ops."""
+    return device.placement.contrib_ops
 
 
 def _against_saturation(report: Report, profiles: Mapping[str, Device]) -> Iterator[Advice]:

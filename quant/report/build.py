@@ -21,11 +21,11 @@ from quant.errors import InputError
 from quant.graph.load import input_specs, load, model_files
 from quant.graph.workspace import Workspace
 from quant.report import cautions, record, rows, wording
-from quant.report.advice import advise
+from quant.report.advice import advise, runs_in_onnxruntime
 from quant.report.record import Report
 from quant.report.rows import LayerNote
 from quant.validation import host
-from quant.validation.comparison import Comparison, conclude, run_reference
+from quant.validation.comparison import conclude, run_reference
 from quant.validation.goal import COLLAPSE_DB, Goal
 from quant.validation.ranking import study_layers
 from quant.validation.sharding import Job, run_devices
@@ -109,37 +109,31 @@ def report_on(
     inspections = [inspect(subject.quantized, device) for device in devices]
     on_host = _try_on_host(subject, fp32, files[1].bytes, dataset, goal, effort, workspace)
 
-    comparisons: list[Comparison] = []
-    runs, worst, warnings = None, 0, []
+    judged: list[rows.Judged | None] = [None] * len(devices)
+    warnings: list[str] = []
+    worst, batches, parts = 0, [], None
     if dataset is not None and on_host.task is not None:
-        job = Job(
-            devices,
-            subject.outputs,
-            subject.node_names,
-            goal,
-            on_host.task,
-            workspace.threads,
-            workspace.provider,
-        )
-        runs = run_devices(subject.quantized_path, fp32, dataset, job, scheduler)
+        job = Job(subject.outputs, subject.node_names, devices, goal, on_host.task)
+        runs = run_devices(subject.quantized_path, fp32, dataset, job, workspace, scheduler)
         comparisons = [conclude(runs.baseline, run.errors, goal) for run in runs.devices]
+        judged = list(map(rows.Judged, comparisons, runs.devices))
         worst = max(range(len(devices)), key=lambda i: (not comparisons[i].passed, comparisons[i].shortfall))
         warnings += cautions.about_inputs(runs.baseline, notes.calibration_range or subject.input_ranges)
         warnings += cautions.about_outputs(comparisons[worst], runs.baseline)
         if not comparisons[worst].passed and not effort.damage_passes:
             effort = _EFFORTS["full"]
+        batches = list(islice(dataset.unbatched(), effort.layer_batches))
+        parts = [(part.output, part.slice) for part in comparisons[worst].parts]
 
-    batches = list(islice(dataset.unbatched(), effort.layer_batches)) if dataset is not None else []
-    parts = [(part.output, part.slice) for part in comparisons[worst].parts] if comparisons else None
     layers = study_layers(
         subject.quantized, subject.reference, batches, devices[worst], workspace, effort.damage_passes, parts
     )
     results = tuple(
-        rows.device_result(inspection, layers, runs and (comparisons[i], runs.devices[i]), i == worst)
-        for i, inspection in enumerate(inspections)
+        rows.device_result(inspection, layers, judged[place], with_blame=place == worst)
+        for place, inspection in enumerate(inspections)
     )
-    layer_rows = rows.layer_results(layers, inspections[worst], runs and runs.devices[worst], notes.layers)
-    if devices[worst].placement.contrib_ops and not on_host.error:  # only ONNX Runtime's own profiles do
+    layer_rows = rows.layer_results(layers, inspections[worst], judged[worst], notes.layers)
+    if runs_in_onnxruntime(devices[worst]) and not on_host.error:
         warnings += cautions.about_kernels(layer_rows, on_host.optimized.kernels)
     passed = not on_host.error and all(result.passed for result in results)
     report = Report(
@@ -151,7 +145,7 @@ def report_on(
         model=files[0],
         reference=files[1],
         size_ratio=files[1].bytes / files[0].bytes,
-        data=dataset and record.Data(dataset.source, len(dataset), notes.held_out, dataset.digest()),
+        data=record.Data(dataset.source, len(dataset), notes.held_out, dataset.digest()) if dataset else None,
         host=_host(on_host, workspace),
         devices=results,
         layers=record.Layers(devices[worst].name, len(batches), layer_rows),

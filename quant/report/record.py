@@ -166,6 +166,7 @@ class FloatOps:
     reason: str
     count: int
     weighted: bool
+    fallback: bool
     compute_share: float | None
     examples: tuple[str, ...]
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quant.devices.inspection import Inspection
 from quant.report.record import (
@@ -24,6 +25,7 @@ _ENOUGH_PREDICTIONS = 30
 _NARROW_POINTS, _NARROW_SHARE = 2.5, 0.025  # half an interval, for percentages and for other metrics
 _MOST_BLAMED = 5
 _EXAMPLES = 5
+_FLOAT_BY_DESIGN = ("w8", "w4", "fp16")
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,18 @@ class LayerNote:
     reason: str = ""
 
 
+class Judged(NamedTuple):
+    """The file under one device."""
+
+    comparison: Comparison
+    run: DeviceRun
+
+
 def device_result(
     inspection: Inspection,
     layers: Sequence[LayerDamage],
-    measured: tuple[Comparison, DeviceRun] | None,
+    judged: Judged | None,
+    *,
     with_blame: bool,
 ) -> DeviceResult:
     """`with_blame` says that the layers' effects were measured under this device."""
@@ -47,9 +57,9 @@ def device_result(
         (layer.name in integer, layer.weights, layer.multiply_adds) for layer in _products(layers)
     )
     start = device.name, device.verification.level, device.verification.label
-    if measured is None:
+    if judged is None:
         return DeviceResult(*start, True, share, inspection.violations)
-    comparison, run = measured
+    comparison, run = judged
     nodes = (run.saturated_pairs + run.overflows).most_common()
     failing = {id(part) for part in comparison.failing}
     return DeviceResult(
@@ -83,7 +93,7 @@ def integer_share(layers: Iterable[tuple[bool, int, int | None]]) -> float | Non
 def layer_results(
     layers: Sequence[LayerDamage],
     inspection: Inspection,
-    run: DeviceRun | None,
+    judged: Judged | None,
     notes: Mapping[str, LayerNote],
 ) -> tuple[LayerResult, ...]:
     placed = {row.name: row for row in inspection.rows}
@@ -108,8 +118,8 @@ def layer_results(
                 own_snr_db=layer.own_snr_db,
                 accumulated_snr_db=layer.accumulated_snr_db,
                 clipped_share=layer.clipped_share,
-                saturated_pairs=run.saturated_pairs[layer.name] if run else 0,
-                overflows=run.overflows[layer.name] if run else 0,
+                saturated_pairs=judged.run.saturated_pairs[layer.name] if judged else 0,
+                overflows=judged.run.overflows[layer.name] if judged else 0,
                 damage=layer.damage if layer.basis else None,
                 damage_basis=layer.basis,
                 histogram=layer.histogram,
@@ -123,17 +133,22 @@ def float_ops(
 ) -> tuple[FloatOps, ...]:
     """The ops that do not run as integer, by type and reason: weighted layers first, the costliest on top."""
     layers = {row.name: row for row in rows}
-    groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    groups: dict[tuple[str, str, bool, bool], list[str]] = defaultdict(list)
     for placed in inspection.rows:
         layer, note = layers.get(placed.name), notes.get(placed.name)
         if not (layer.integer if layer else placed.status == "int8"):
-            reason = (note and note.reason) or placed.reason
-            groups[bool(layer and layer.weights), placed.op_type, reason].append(placed.name)
+            weighted, why = bool(layer and layer.weights), note.reason if note else ""
+            by_design = bool(layer and layer.precision in _FLOAT_BY_DESIGN and not why)
+            groups[placed.op_type, why or placed.reason, weighted, weighted and not by_design].append(
+                placed.name
+            )
     found = []
-    for (weighted, op_type, reason), names in groups.items():
+    for (op_type, reason, weighted, fallback), names in groups.items():
         shares = [share for name in names if weighted and (share := layers[name].compute_share) is not None]
         share = min(sum(shares), 1) if shares else None
-        found.append(FloatOps(op_type, reason, len(names), weighted, share, tuple(names[:_EXAMPLES])))
+        found.append(
+            FloatOps(op_type, reason, len(names), weighted, fallback, share, tuple(names[:_EXAMPLES]))
+        )
     return tuple(sorted(found, key=lambda ops: (not ops.weighted, -(ops.compute_share or 0), -ops.count)))
 
 

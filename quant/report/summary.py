@@ -7,10 +7,11 @@ from operator import attrgetter
 from pathlib import Path
 
 from quant.report import wording as say
-from quant.report.record import DeviceResult, Report
+from quant.report.record import DeviceResult, FloatOps, Report
 
 _WIDTH, _INDENT = 100, 9
 _LONGEST_NAME = 44
+_MOST_LINES = 3  # of one kind
 _PRECISION_WORDS = {
     "int8": "in INT8",
     "dynamic": "in dynamic INT8",
@@ -136,19 +137,25 @@ def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
         if share is not None
     ]
     yield "Layers", counts + (f"; integer multiply-adds: {', '.join(shares)}" if shares else ""), 2
-    groups = [group for group in report.float_ops if group.weighted]
-    for group in groups[:2]:
-        names = ", ".join(map(_short, group.examples[:2]))
-        more = f" and {group.count - 2} more" if group.count > 2 else ""
-        yield "Float", f"{names}{more}: {group.reason}", 2
-    if len(groups) > 2:
-        yield "", f"and {say.counted(sum(g.count for g in groups[2:]), 'more layer')}; see the report", 1
+    by_reason: dict[str, list[FloatOps]] = {}
+    for group in report.float_ops:
+        if group.fallback:
+            by_reason.setdefault(group.reason, []).append(group)
+    totals = {reason: sum(group.count for group in groups) for reason, groups in by_reason.items()}
+    for reason in list(by_reason)[:_MOST_LINES]:
+        names = [_short(name) for group in by_reason[reason] for name in group.examples][:3]
+        more = f" and {totals[reason] - len(names)} more" if totals[reason] > len(names) else ""
+        yield "Float", f"{', '.join(names)}{more}: {reason}", 3
+    if rest := sum(list(totals.values())[_MOST_LINES:]):
+        yield "", f"and {say.counted(rest, 'more layer')}; see the report", 1
 
 
 def _remarks(report: Report) -> Iterator[tuple[str, str, int]]:
+    if if_slower := say.if_slower(report):
+        yield "Speed", if_slower, 2
     if too_few := say.too_few(report):
         yield "Samples", too_few, 2
-    for note in report.notes[:3]:
+    for note in report.notes[:_MOST_LINES]:
         yield "Note", note, 2
     if report.provenance.kernels == "numpy":
         yield (
@@ -156,7 +163,7 @@ def _remarks(report: Report) -> Iterator[tuple[str, str, int]]:
             "The native kernels are not built, so the NumPy kernels were used: same results, slower.",
             2,
         )
-    for warning in report.warnings[:3]:
+    for warning in report.warnings[:_MOST_LINES]:
         yield "Warning", warning, 3
-    if len(report.warnings) > 3:
-        yield "", f"and {say.counted(len(report.warnings) - 3, 'more warning')}; see the report", 1
+    if len(report.warnings) > _MOST_LINES:
+        yield "", f"and {say.counted(len(report.warnings) - _MOST_LINES, 'more warning')}; see the report", 1

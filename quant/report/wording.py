@@ -104,6 +104,13 @@ def speed(host: Host) -> str:
     return f"runs {host.speedup:.2f}x as fast as FP32 on this {host.processor}"
 
 
+def if_slower(report: Report) -> str | None:
+    """What to do about a file that is slower here, where no flag is advised for it."""
+    if not report.host.is_slower or any(advice.flags == "--tune" for advice in report.advice):
+        return None
+    return "Time it on the target device before you ship it. If that is this host, keep FP32 for speed."
+
+
 def verdict(report: Report) -> str:
     """One sentence: size, speed, accuracy, and whether the limit held."""
     ratio, device = report.size_ratio, report.worst_device

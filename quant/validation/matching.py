@@ -97,7 +97,8 @@ class Layer:
         if stored is None or fed_by == "DequantizeLinear" or op.startswith("Q") or "Integer" in op:
             return "int8"
         if stored.bitwidth == 8:
-            return "int8" if op == "Gather" else "w8"
+            reader = _next(self.node)
+            return "int8" if op == "Gather" and not (reader and "block_size" in reader.attributes) else "w8"
         return "fp16" if stored.bitwidth == 16 else "fp32"
 
 
@@ -105,6 +106,7 @@ def find_layers(quantized: ir.Model, reference: ir.Model) -> list[Layer]:
     """The quantized model's layers in running order, those in bodies included."""
     fixed = fixed_values(quantized.graph)
     weights = {node: weight for node in quantized.graph.all_nodes() if (weight := find_weight(node, fixed))}
+    weights = {node: w for node, w in weights.items() if not (w.is_table and _gathers_parameters(w))}
     matcher = _Matcher(quantized, reference, fixed, weights)
     layers, absorbed, taken = [], set(), set()
     for node in quantized.graph.all_nodes():
@@ -155,6 +157,21 @@ def _next(node: ir.Node) -> ir.Node | None:
     readers = node.outputs[0].consumers()
     alone = len(readers) == 1 and not node.outputs[0].is_graph_output() and readers[0].graph is node.graph
     return readers[0] if alone else None
+
+
+def _gathers_parameters(table: Weight) -> bool:
+    """Whether a table holds the scales or zero points of another, which is the layer."""
+    node = table.node
+    while (after := _next(node)) and after.op_type in ("Reshape", "Unsqueeze", "Cast"):
+        node = after
+    if after is None or after.op_type != "Mul" or not table.dtype.is_floating_point():
+        return (
+            after is not None
+            and after.op_type == "DequantizeLinear"
+            and after.inputs[0] is not node.outputs[0]
+        )
+    makers = [value.producer() for value in after.inputs if value is not None]
+    return any(maker and maker is not node and maker.op_type == "Cast" for maker in makers)
 
 
 def _up_to_quantize(node: ir.Node) -> list[ir.Node]:
@@ -208,7 +225,7 @@ class _Matcher:
         """Where the layer that starts at `node` ends, and the nodes up to there."""
         twin = self._twins.get(node)
         if chain := _up_to_quantize(node):
-            name = self._quantized_name(chain[-1]) or (twin and twin.outputs[0].name)
+            name = self._quantized_name(chain[-1]) or (twin.outputs[0].name if twin else None)
             return self._match(chain[-1].outputs[0], name, chain), chain
         # An integer product is cast and rescaled before it is the float tensor again.
         chain = [node]

@@ -184,7 +184,7 @@ def _parts(outputs: Mapping[str, np.ndarray]) -> Iterator[Part]:
     for name, values in (floats or outputs).items():
         plain = not floats or is_distribution(values)
         slices = [] if plain else find_slices(tally_reference(values, batched=values.ndim > 1))
-        yield from [(name, piece) for piece in slices] or [(name, None)]
+        yield from ((name, piece) for piece in slices or (None,))
 
 
 def _select(values: np.ndarray, piece: Slice | None) -> np.ndarray:

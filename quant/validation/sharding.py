@@ -48,40 +48,46 @@ class Runs:
 class Job:
     """What every shard is to do. It travels to the workers."""
 
-    devices: Sequence[Device]
     outputs: Sequence[str]  # the quantized model's, in the order of FP32's
     node_names: Mapping[str, str]  # for the file's unnamed nodes, which the simulator calls by their output
+    devices: Sequence[Device]
     goal: Goal
     task: Task
-    threads: int | None
-    provider: str | None
 
 
-def run_devices(quantized: Path, reference: Path, dataset: Dataset, job: Job, scheduler: str | None) -> Runs:
+def run_devices(
+    quantized: Path, reference: Path, dataset: Dataset, job: Job, workspace: Workspace, scheduler: str | None
+) -> Runs:
+    """Each shard gets a workspace of its own, with the threads and provider of `workspace`."""
     files = [quantized, reference]
     if scheduler and isinstance(job.goal.metric, str) and job.goal.metric not in BUILT_IN:
         files.append(Path(job.goal.metric.rpartition(":")[0]).expanduser())
     size = shard_size(dataset, min(max(len(dataset) // _SHARDS, _LEAST_SHARD), _LARGEST_SHARD))
-    shards = run_shards(partial(_run_shard, job), dataset, scheduler, files, size)
+    shards = run_shards(
+        partial(_run_shard, job, workspace.threads, workspace.provider), dataset, scheduler, files, size
+    )
     total = reduce(Runs.merge, track(shards, "Validating", math.ceil(len(dataset) / size)))
     return replace(total, baseline=replace(total.baseline, task=job.task))
 
 
-def _run_shard(job: Job, shard: Dataset, files: Sequence[Path]) -> Runs:
+def _run_shard(
+    job: Job, threads: int | None, provider: str | None, shard: Dataset, files: Sequence[Path]
+) -> Runs:
     quantized, reference, *metric_file = files
     task = job.task
     if metric_file:  # a worker has its own copy
         own = users_metric(f"{metric_file[0]}:{str(job.goal.metric).rpartition(':')[2]}")
         task = replace(task, metrics=(own, *task.metrics[1:]))
-    with Workspace(job.threads, job.provider) as workspace:
+    with Workspace(threads, provider) as workspace:
         judge = Judge(reference, shard, job.goal, workspace, task)
         return Runs(
-            judge.baseline, tuple(_run_device(job, judge, quantized, device) for device in job.devices)
+            judge.baseline,
+            tuple(_run_device(job, judge, quantized, device, threads) for device in job.devices),
         )
 
 
-def _run_device(job: Job, judge: Judge, quantized: Path, device: Device) -> DeviceRun:
-    simulator = Simulator(quantized, device, threads=job.threads, count_events=True)
+def _run_device(job: Job, judge: Judge, quantized: Path, device: Device, threads: int | None) -> DeviceRun:
+    simulator = Simulator(quantized, device, threads=threads, count_events=True)
     errors = judge.measure(partial(simulator.run, job.outputs))
     events = [(job.node_names.get(node, node), counts) for node, counts in simulator.events.items()]
     pairs = +Counter({node: int(counts.saturated_pairs) for node, counts in events})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from quant.devices.loading import load_device
 from quant.report import wording
 from quant.report.advice import advise
 from quant.report.files import report_paths
@@ -48,7 +49,7 @@ def test_the_summary_says_when_the_numpy_kernels_were_used(report):
 def test_a_slower_file_is_called_slower_and_gets_advice(report):
     def at(speedup):
         changed = replace(report, host=replace(report.host, speedup=speedup))
-        profiles = {device.name: None for device in report.devices}
+        profiles = {device.name: load_device("cpu") for device in report.devices}
         return wording.verdict(changed), [advice.flags for advice in advise(changed, profiles, {})]
 
     assert "SLOWER than FP32" in at(0.7)[0] and "--tune" in at(0.7)[1]

@@ -116,7 +116,7 @@ def test_top_1_is_reported_only_for_class_scores(judge, output, shape, is_scored
 
 
 def test_a_limit_that_nothing_can_measure_is_refused(judge):
-    with pytest.raises(InputError, match="--metric file.py:function"):
+    with pytest.raises(InputError, match="holds class scores"):
         judge(gaussian(0, 3, 1, 7, 30), Goal(max_drop=1))
     with pytest.raises(InputError, match="needs labels"):
         judge(gaussian(0, 3, 1, 30), Goal(metric="top1"))

@@ -72,7 +72,7 @@ def cleaned(model, folder, feeds=None, tolerance=1e-4, **options):
         before, after = (_tensors(one, common, feed) for one in (model, result.proto))
         for name, expected in before.items():
             assert after[name].shape == expected.shape, name
-            scale = np.abs(expected[np.abs(expected) < 1e30]).max(initial=0)
+            scale = max((size for size in np.abs(expected).ravel().tolist() if size < 1e30), default=0)
             np.testing.assert_allclose(after[name], expected, tolerance, tolerance * scale, err_msg=name)
     for name, weight in Result(model, {}, ()).weights.items():
         np.testing.assert_array_equal(result.weights.get(name, weight), weight, err_msg=name)

@@ -83,8 +83,9 @@ def test_a_scan_of_opset_8_is_refused(tmp_path):
 
 
 def test_a_range_with_a_bound_of_one_element_folds(tmp_path):
-    body = "{n = Shape<start=1>(x) r = Range(zero, n, one) c = Cast<to=1>(r) y = Add(x, c)}"
-    assert cleaned(build(ROWS + body, zero=np.int64(0), one=np.int64(1)), tmp_path).ops == ["Add"]
+    body = "{n = Abs(six) r = Range(zero, n, one) c = Cast<to=1>(r) y = Add(x, c)}"
+    model = build(ROWS + body, zero=np.int64(0), one=np.int64(1), six=i64(6))
+    assert clean_file(model, tmp_path, random_feed(model)).weights["c"].tolist() == list(range(6))
 
 
 def test_interface_and_metadata_survive(tmp_path):

@@ -23,15 +23,28 @@ def sidecar(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
 
 
-def explain_full_disk(error: BaseException | None, folder: Path) -> None:
-    """Raise an InputError if `error` says that the temporary `folder` is full."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        raise InputError(
-            f"cannot write scratch files in {folder}: {error.strerror}; free some space or set TMPDIR"
-        ) from error
+class Scratch:
+    """Owns a temporary folder, which is removed on leaving the `with` block."""
+
+    def __init__(self) -> None:
+        self._directory = tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
+        self.folder = Path(self._directory.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._directory.cleanup()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(
+                f"cannot write scratch files in {self.folder.parent}: {error.strerror}; "
+                "free some space or set TMPDIR"
+            ) from error
 
 
-class Staging:
+class Staging(Scratch):
     """Outputs are written in a temporary folder, and `publish` moves them into place together.
 
     Nothing is made beside the outputs until then, so even a killed process leaves nothing there.
@@ -45,20 +58,11 @@ class Staging:
             if targets.count(target) > 1:
                 raise InputError(f"{path} is named for two outputs")
             self._check(path)
-        self._scratch = tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._scratch.cleanup()
-        explain_full_disk(error, Path(self._scratch.name).parent)
+        super().__init__()
 
     def path(self, final: Path) -> Path:
         """Where to write the output `final` for now. It has the same file name."""
-        folder = Path(self._scratch.name) / str(self._outputs.index(Path(final)))
+        folder = self.folder / str(self._outputs.index(Path(final)))
         folder.mkdir(exist_ok=True)
         return folder / Path(final).name
 

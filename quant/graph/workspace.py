@@ -3,12 +3,9 @@
 import itertools
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
-from typing import Self
 
 import numpy as np
 import onnx
@@ -16,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quant.errors import InputError
-from quant.files import explain_full_disk
+from quant.files import Scratch
 
 # A tensor of this many bytes or more lives in a file of its own.
 LARGE_TENSOR = 16 << 10
@@ -42,8 +39,8 @@ def source_of(model: ir.Model) -> str:
     return str(model.graph.meta.get("source", "the model"))
 
 
-class Workspace:
-    """Owns a scratch folder, which is removed on leaving the `with` block."""
+class Workspace(Scratch):
+    """The scratch folder, threads and provider of one run."""
 
     def __init__(self, threads: int | None = None, provider: str | None = None) -> None:
         if provider is not None and provider not in ort.get_available_providers():
@@ -51,18 +48,8 @@ class Workspace:
             raise InputError(f"provider {provider} is not installed; ONNX Runtime has {installed}")
         self.threads = threads
         self.provider = provider
-        self._scratch = tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
-        self.folder = Path(self._scratch.name)
         self._serial = itertools.count()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._scratch.cleanup()
-        explain_full_disk(error, self.folder.parent)
+        super().__init__()
 
     def new_file(self, suffix: str) -> Path:
         """An unused path in the scratch folder."""

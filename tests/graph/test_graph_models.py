@@ -179,7 +179,9 @@ def test_functions_are_inlined_and_remembered(tmp_path):
     result = clean_file(model, tmp_path, feed := random_feed(model))
     assert result.ops == ["Sin", "LeakyRelu"] * 2
     assert not result.proto.functions and not result.warnings
-    assert {"Block_1", "Block", "Inner", "Sin"} <= set(result.origins[result.proto.graph.node[2].name])
+    assert {"Block_1", "Block", "Inner", "Sin", "Sin_4"} <= set(
+        result.origins[result.proto.graph.node[2].name]
+    )
     expected = np.sin(feed["x"])
     expected = np.sin(np.maximum(expected, 0.5 * expected))
     np.testing.assert_allclose(

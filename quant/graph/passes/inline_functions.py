@@ -20,7 +20,7 @@ def inline_functions(model: ir.Model) -> None:
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
     for scope in (model.graph, *(function.graph for function in model.functions.values())):
         for node in scope.all_nodes():
-            if node.op_identifier() in model.functions:
+            if scope is not model.graph or node.op_identifier() in model.functions:
                 node.metadata_props[f"{_CALL}{node.name}"] = node.op_type
     try:
         InlinePass()(model)
@@ -30,7 +30,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def credit_calls(editor: Editor) -> None:
-    """Add to each inlined node's origins the calls that it came from."""
+    """Add to each inlined node's origins its name in the function, and the calls that it came from."""
     for node in editor.nodes():
         for key in [key for key in node.metadata_props if key.startswith(_CALL)]:
             editor.credit(node, (key.removeprefix(_CALL), node.metadata_props.pop(key)))

@@ -123,9 +123,19 @@ def _row(node: ir.Node, placed: NodePlacement, device: Device) -> Row:
         return Row(placed.name, node.op_type, "int8", placed.reason)
     if precision := missing_float_precision(node, device):
         return Row(placed.name, node.op_type, "unsupported", f"the device does not run it in {precision}")
-    bookkeeping = all(type_name(value) in ("int64", "bool") for value in node.outputs)
-    reason = "computes shapes, indices or masks" if bookkeeping else placed.reason
-    return Row(placed.name, node.op_type, "float", reason)
+    return Row(placed.name, node.op_type, "float", _float_by_design(node, device) or placed.reason)
+
+
+def _float_by_design(node: ir.Node, device: Device) -> str | None:
+    """The reason, for a node that is meant to stay outside the integer kernels."""
+    if all(type_name(value) in ("int64", "bool") for value in node.outputs):
+        return "computes shapes, indices or masks"
+    if device.placement.residual == "skip" and node.op_type == "Add":
+        sources = {source.op_type for source in node.predecessors()}
+        return (
+            "a residual, which the device adds inside the Conv" if sources == {"Conv", DEQUANTIZE} else None
+        )
+    return None
 
 
 def _by_rule(faults: Iterable[tuple[str, str]]) -> list[str]:

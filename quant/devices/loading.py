@@ -94,18 +94,13 @@ def _fusion(device: Device, stated: Mapping[str, Any], path: Path) -> Fusion:
     integer_ops = [op for op in device.ops if device.runs(op, "int8") or device.runs(op, "a16")]
     # A runtime that only drops a redundant Relu or Clip has no kernel for one that stands alone.
     absorbed_only = ("Relu", "Clip") if device.fusion.clamps == "redundant" else ()
-    fusion = dataclasses.replace(
+    return dataclasses.replace(
         device.fusion,
         ops=tuple(op for op in integer_ops if op not in (*DATA_MOVING_OPS, *absorbed_only)),
         moves=tuple(op for op in integer_ops if op in DATA_MOVING_OPS),
         float_output=tuple(op for op in device.placement.float_output if op in integer_ops),
         float_bias="float" if device.scheme.bias == "float" else "quantize",
-    )
-    if "activation_types" in stated:
-        return fusion
-    narrow = device.scheme.activation_type
-    return dataclasses.replace(
-        fusion, activation_types=(narrow, "uint16") if "a16" in device.precisions else (narrow,)
+        activation_types=tuple(stated.get("activation_types", device.activation_types)),
     )
 
 

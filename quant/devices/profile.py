@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 from kernels_int8.arithmetic import Arithmetic
-from kernels_int8.fusion_rules import Fusion
+from kernels_int8.fusion_rules import Fusion, IntegerType
 
 Format = Literal["qdq", "qlinear"]
 Precision = Literal["int8", "dynamic", "w8", "w4", "a16", "fp16"]
@@ -44,6 +44,8 @@ class Scheme:
     """The scales and zero points that the device takes. Weights are always written as symmetric int8."""
 
     activation_type: Literal["uint8", "int8"] = "uint8"
+    either_sign: bool = False
+    """In another tool's file, activations may have the other 8-bit type too."""
     symmetric_activations: bool = False
     """The zero point is the middle of the type: 0 for int8, 128 for uint8."""
     symmetric_products: bool = False
@@ -163,6 +165,15 @@ class Device:
     def __post_init__(self) -> None:
         if not self.formats or not self.precisions:
             raise ValueError("formats and precisions each need at least one entry")
+
+    @property
+    def activation_types(self) -> tuple[IntegerType, ...]:
+        """The types that quantized activations may have in a file."""
+        scheme = self.scheme
+        narrow: tuple[IntegerType, ...] = (
+            ("uint8", "int8") if scheme.either_sign else (scheme.activation_type,)
+        )
+        return (*narrow, "uint16") if "a16" in self.precisions else narrow
 
     def precisions_of(self, op_type: str) -> tuple[str, ...]:
         """Every precision in which the device runs an op: none if it is unsupported."""

@@ -64,7 +64,7 @@ def _tensor_rules(tensor: Quantized, device: Device) -> Iterator[str]:
 
 
 def _activation_rules(tensor: Quantized, device: Device) -> Iterator[str]:
-    scheme, types, step = device.scheme, device.fusion.activation_types, tensor.step
+    scheme, types, step = device.scheme, device.activation_types, tensor.step
     if _is_table_row(tensor.value):
         return
     if tensor.dtype not in (*types, None):

@@ -185,6 +185,11 @@ def test_the_same_file_is_integer_on_one_device_and_float_on_another(inspected):
     assert "Relu" in rows[0].reason and rows[1].name == "clamp"
 
 
+def test_a_residual_in_float_is_not_blamed_on_its_input(inspected):
+    rows = inspected(between_pairs("c = Conv(a, w) r = Add(c, a)", wq=SQUARE), "tensorrt").rows
+    assert rows[0].status == "int8" and "inside the Conv" in rows[1].reason
+
+
 def test_nodes_in_bodies_and_functions_are_seen(inspected):
     model = build("""(float[4] x, bool flag) => (float[4] y) {
         y = If<then_branch = yes () => (float[4] a) { [inner] a = Det(x) },

@@ -31,6 +31,11 @@ class Arithmetic:
     offset, ties
         Whether the zero point is added before or after rounding, and where a tie goes. Both govern
         quantization and the two float forms of `requantize`.
+    fully_connected
+        Whether such a layer requantizes as a convolution does (TFLite Micro, CMSIS-NN), or by a float64
+        product with ties away from zero (LiteRT's reference kernel).
+    float_bias
+        Whether a float output's scaling and bias round separately, or once (ONNX Runtime on ARM).
     """
 
     accumulate: Literal["exact", "saturate-pairs"] = "exact"
@@ -42,6 +47,8 @@ class Arithmetic:
     quantize: Literal["divide", "reciprocal"] = "divide"
     offset: Literal["after-rounding", "before-rounding"] = "after-rounding"
     ties: Ties = "even"
+    fully_connected: Literal["as-conv", "float64"] = "as-conv"
+    float_bias: Literal["add", "fma"] = "add"
 
     def __post_init__(self) -> None:
         for field in fields(self):

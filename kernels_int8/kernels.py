@@ -15,7 +15,7 @@ from kernels_int8.arithmetic import Arithmetic
 from kernels_int8.definitions.elementwise import Formula, add_formula, mul_formula
 from kernels_int8.definitions.engine import BinaryKernel
 from kernels_int8.definitions.products import Filters, accumulate
-from kernels_int8.definitions.rescaling import Epilogue, device_multiplier, float_multiplier
+from kernels_int8.definitions.rescaling import Epilogue, FixedPoint, device_multiplier, float_multiplier
 from kernels_int8.definitions.rounding import (
     Bounds,
     Quantization,
@@ -107,13 +107,15 @@ class Kernels:
     ) -> Epilogue:
         """Adds the int32 bias, requantizes, and clamps to `bounds`, which are stored integers.
 
-        In a `fully_connected` layer with one weight scale, TFLite multiplies the two scales in float32.
+        A `fully_connected` layer follows the arithmetic's rule of that name.
         """
         product = _scale_product(input_scale, weight_scale)
-        if fully_connected and product.size == 1:
+        biases, target = _optional(bias, np.int32), Target.of(output, self.arithmetic, bounds)
+        if fully_connected and self.arithmetic.fully_connected == "float64":
+            return Epilogue.precise(biases, product / np.float32(output.scale), target)
+        if fully_connected and product.size == 1:  # TFLite Micro multiplies these two scales in float32
             product = product.astype(np.float32).astype(np.float64)
-        multiplier = device_multiplier(self.arithmetic, product, output.scale)
-        return Epilogue(_optional(bias, np.int32), multiplier, Target.of(output, self.arithmetic, bounds))
+        return Epilogue(biases, device_multiplier(self.arithmetic, product, output.scale), target)
 
     def to_floats(
         self,
@@ -125,8 +127,8 @@ class Kernels:
     ) -> Epilogue:
         """`float32(accumulator + bias) * (input_scale * weight_scale) + float_bias`."""
         product = _scale_product(input_scale, weight_scale).astype(np.float32)
-        multiplier = float_multiplier(self.arithmetic, product)
-        return Epilogue(_optional(bias, np.int32), multiplier, None, _optional(float_bias, np.float32))
+        multiplier, fused = float_multiplier(self.arithmetic, product), self.arithmetic.float_bias == "fma"
+        return Epilogue(_optional(bias, np.int32), multiplier, None, _optional(float_bias, np.float32), fused)
 
     def to_accumulators(self, *, bias: ArrayLike | None = None) -> Epilogue:
         return Epilogue(_optional(bias, np.int32))
@@ -384,4 +386,5 @@ def _check_length(name: str, values: np.ndarray | None, channels: int) -> None:
 def _check_epilogue(epilogue: Epilogue, channels: int) -> None:
     _check_length("biases", epilogue.bias, channels)
     _check_length("biases", epilogue.float_bias, channels)
-    _check_length("weight scales", getattr(epilogue.multiplier, "multiplier", epilogue.multiplier), channels)
+    scales = epilogue.multiplier
+    _check_length("weight scales", scales.multiplier if isinstance(scales, FixedPoint) else scales, channels)

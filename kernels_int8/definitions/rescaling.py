@@ -7,14 +7,14 @@
 A multiplier with a shift, and a shift alone, are one rounding of a coarser m.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernels_int8.arithmetic import Arithmetic
-from kernels_int8.definitions.rounding import Target, shift_ties_away, shift_ties_up
+from kernels_int8.definitions.rounding import Target, fma, shift_ties_away, shift_ties_up
 
 # From here on a multiplier takes every accumulator but zero out of the 8-bit range.
 _SATURATING_MULTIPLIER = 2048.0
@@ -50,9 +50,17 @@ class Epilogue:
     """
 
     bias: np.ndarray | None = None  # int32
-    multiplier: np.ndarray | FixedPoint | None = None  # float32 when an array
+    multiplier: np.ndarray | FixedPoint | None = None  # an array is float32, or see `precise`
     target: Target | None = None
     float_bias: np.ndarray | None = None  # float32, for float output
+    fuses_float_bias: bool = False
+
+    @classmethod
+    def precise(cls, bias: np.ndarray | None, real: np.ndarray, target: Target) -> "Epilogue":
+        """Multiplies in float64 and rounds ties away from zero."""
+        return cls(
+            bias, np.minimum(real, _SATURATING_MULTIPLIER), replace(target, ties="away", offset_first=False)
+        )
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -69,7 +77,9 @@ class Epilogue:
             assert self.target is not None
             return self.target.from_integers(self.multiplier(total))
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = total.astype(np.float32) * self.multiplier
+            if self.fuses_float_bias and self.float_bias is not None:
+                return fma(total.astype(np.float32), self.multiplier, self.float_bias)
+            scaled = total.astype(self.multiplier.dtype) * self.multiplier
             if self.target is not None:
                 return self.target.from_floats(scaled)
             return scaled if self.float_bias is None else scaled + self.float_bias

@@ -84,7 +84,7 @@ class Target:
         )
 
     def from_floats(self, steps: np.ndarray) -> np.ndarray:
-        """Stores float32 values that are already in units of the output's scale."""
+        """Stores floats that are already in units of the output's scale."""
         before, after = (self.zero_point, 0) if self.offset_first else (0, self.zero_point)
         clamped = np.fmin(np.fmax(steps + np.float32(before), self.low - after), self.high - after)
         return np.asarray(round_floats(clamped, self.ties) + after).astype(self.dtype)

@@ -24,7 +24,9 @@ Arguments = tuple[int | float | np.ndarray, ...]
 
 _NOTHING = np.empty(0, np.int32)
 _TIES = get_args(Ties)
-_TO_INT32, _TO_FLOAT32, _TO_BYTES_BY_FLOAT, _TO_BYTES_BY_FIXED_POINT = range(4)
+_TO_INT32, _TO_FLOAT32, _TO_BYTES_BY_FLOAT, _TO_BYTES_BY_FIXED_POINT, _TO_FUSED, _TO_BYTES_BY_DOUBLE = range(
+    6
+)
 _FMA_ADD, _SHIFT_ADD, _Q31_ADD, _CENTRED_MUL, _FLOAT_ADD, _FLOAT_MUL = range(6)
 
 
@@ -66,8 +68,10 @@ def epilogue(end: Epilogue) -> Arguments:
         assert end.target is not None
         return _TO_BYTES_BY_FIXED_POINT, bias, *fixed_point(end.multiplier), *target(end.target)
     if end.target is not None:
-        return _TO_BYTES_BY_FLOAT, bias, end.multiplier, *target(end.target)
-    return _TO_FLOAT32, bias, end.multiplier, _NOTHING if end.float_bias is None else end.float_bias
+        output = _TO_BYTES_BY_DOUBLE if end.multiplier.itemsize == 8 else _TO_BYTES_BY_FLOAT
+        return output, bias, end.multiplier, *target(end.target)
+    output = _TO_FUSED if end.fuses_float_bias else _TO_FLOAT32
+    return output, bias, end.multiplier, _NOTHING if end.float_bias is None else end.float_bias
 
 
 def binary(formula: Formula, type_a: np.dtype, type_b: np.dtype) -> Arguments:

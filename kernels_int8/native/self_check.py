@@ -51,6 +51,12 @@ def _results(engine: Engine) -> Iterator[np.ndarray | int]:
             if saturate:
                 yield engine.count_saturated(source, 7, filters, packed, pads)
         yield engine.quantize(x / np.float32(4) - 32, Quantizer.of(tensor, arithmetic))
+    sums, real = x.astype(np.int32) - 128, np.linspace(0.25, 0.5, _CHANNELS)
+    yield engine.requantize(sums, Epilogue.precise(None, real, Target.of(tensor, Arithmetic())))
+    for fused in False, True:
+        yield engine.requantize(
+            sums, Epilogue(None, real.astype(np.float32), None, real.astype(np.float32), fused)
+        )
     yield engine.dequantize(x, tensor)
     yield engine.lookup(x, _scattered(256))
     yield engine.max_pool(x, window, pads)

@@ -75,7 +75,8 @@ class Draw:
             float_bias = self.one_of(None, self.random.normal(size=channels))
             return kernels.to_floats(0.5, scales, bias=bias, float_bias=float_bias)
         output = self.quantization()
-        return kernels.to_integers(0.5, scales, output, bias=bias, bounds=self.bounds(output.dtype))
+        options = {"bounds": self.bounds(output.dtype), "fully_connected": self.one_of(False, True)}
+        return kernels.to_integers(0.5, scales, output, bias=bias, **options)
 
     def window(self, rank, longest):
         """A spatial shape, a kernel shape, strides and dilations as keywords, and pads."""

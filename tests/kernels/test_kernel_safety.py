@@ -103,7 +103,6 @@ def recorded_calls(backend):
     engine, kernels = NativeEngine(spy, backend, 2), Kernels(Arithmetic())
     assert self_check.matches_definitions(engine)
     engine.matmul(X[0], 1, X[0].mT, np.int32([1]), False, kernels.to_floats(1, 1, float_bias=[1] * 4))
-    engine.requantize(X.astype(np.int32), kernels.to_integers(1, [1, 2], BYTES, bias=[3, 4]))
     assert {name for name, _ in calls} == set(names.split())
     return module, calls
 

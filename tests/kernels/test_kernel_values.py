@@ -60,6 +60,23 @@ def test_coarse_multipliers(backend):
     assert requantize(backend, [-(2**31)], 1.375 * 2**-30, requantize="q31-one-rounding") == [-3]
 
 
+@every_backend
+def test_fully_connected_in_float64(backend):
+    kernels = Kernels(Arithmetic(requantize="q31-two-roundings", fully_connected="float64"), backend=backend)
+    sums = np.int32([5, -5, 2, -2, 2**31 - 1, -(2**31)])
+    dense = kernels.to_integers(1, 0.25, UNIT, fully_connected=True)
+    assert kernels.requantize(sums, dense).tolist() == [1, -1, 1, -1, 127, -128]
+    assert kernels.requantize(sums, kernels.to_integers(1, 0.25, UNIT)).tolist() == [2, -1, 1, -1, 127, -128]
+
+
+@every_backend
+@pytest.mark.parametrize(("rule", "expected"), [("add", 2**-21), ("fma", 3 * 2**-23)])
+def test_float_bias(backend, rule, expected):
+    # 3 * (1 + 2**-23) lies halfway between two float32 values.
+    kernels = Kernels(Arithmetic(float_bias=rule), backend=backend)
+    assert kernels.requantize(np.int32([3]), kernels.to_floats(1, 1 + 2**-23, float_bias=-3)) == expected
+
+
 def test_q31_multiplier_edges():
     fixed = FixedPoint.of([0.75, 1 - 2**-40, 2**-32, 2**-33], rounds_twice=True)
     assert fixed.multiplier.tolist() == [3 << 29, 1 << 30, 1 << 30, 0]

@@ -95,7 +95,8 @@ def test_requantize_at_every_magnitude(backend):
         (bits,), channels = draw.integers(0, 31, 1), draw.size()
         accumulators = draw.values((draw.size(), channels), np.int32) >> draw.one_of(0, 31 - bits, 31 - bits)
         output = draw.quantization(draw.one_of(1, 1, 1, 2**-12, 2**12))
-        extreme = kernels.to_integers(1, draw.scales(channels, 2.0 ** (6 - bits)), output)
+        scales = draw.scales(channels, 2.0 ** (6 - bits))
+        extreme = kernels.to_integers(1, scales, output, fully_connected=draw.one_of(False, True))
         usual = draw.epilogue(kernels, channels, 2 ** min(bits, 30))
         return kernels.requantize(accumulators, extreme), kernels.requantize(accumulators, usual)
 

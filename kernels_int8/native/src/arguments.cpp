@@ -89,21 +89,30 @@ FixedPoint Arguments::fixed_point(Size channels) {
 
 Epilogue Arguments::epilogue(Size channels) {
     Epilogue epilogue{};
-    epilogue.output = choice(Output::bytes_by_fixed_point);
+    epilogue.output = choice(Output::bytes_by_double);
     epilogue.bias = per_channel<std::int32_t>(channels);
-    if (epilogue.output == Output::int32) return epilogue;
-    if (epilogue.output == Output::bytes_by_fixed_point) {
-        epilogue.fixed = fixed_point(channels);
-        epilogue.target = target();
-        epilogue.target.offset_first = false;  // the steps are whole already
-        return epilogue;
+    epilogue.item = 4;
+    switch (epilogue.output) {
+        case Output::int32:
+            return epilogue;
+        case Output::float32:
+        case Output::float32_fused:
+            epilogue.multiplier = per_channel<float>(channels);
+            epilogue.float_bias = per_channel<float>(channels);
+            return epilogue;
+        case Output::bytes_by_float:
+            epilogue.multiplier = per_channel<float>(channels);
+            break;
+        case Output::bytes_by_double:
+            epilogue.precise_multiplier = per_channel<double>(channels);
+            break;
+        case Output::bytes_by_fixed_point:
+            epilogue.fixed = fixed_point(channels);
+            break;
     }
-    epilogue.multiplier = per_channel<float>(channels);
-    if (epilogue.output == Output::float32) {
-        epilogue.float_bias = per_channel<float>(channels);
-    } else {
-        epilogue.target = target();
-    }
+    epilogue.item = 1;
+    epilogue.target = target();
+    epilogue.target.offset_first &= epilogue.output == Output::bytes_by_float;  // the others give whole steps
     return epilogue;
 }
 

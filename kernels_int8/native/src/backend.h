@@ -24,7 +24,7 @@ struct Span {
 
 // The order of these enumerations is mirrored in engine.py.
 enum class Ties { even, away, up };
-enum class Output { int32, float32, bytes_by_float, bytes_by_fixed_point };
+enum class Output { int32, float32, bytes_by_float, bytes_by_fixed_point, float32_fused, bytes_by_double };
 enum class Formula { fma_add, shift_add, q31_add, centred_mul, float_add, float_mul };
 
 // An 8-bit tensor is handled as the bytes `stored ^ flip`, which makes int8 unsigned.
@@ -49,8 +49,10 @@ struct FixedPoint {
 // Each span is empty, or holds one value, or one per output channel.
 struct Epilogue {
     Output output;
+    int item;  // bytes of an output value
     Span<const std::int32_t> bias;
     Span<const float> multiplier, float_bias;
+    Span<const double> precise_multiplier;
     FixedPoint fixed;
     Target target;
 };

@@ -151,7 +151,7 @@ class Convolution {
             product.start = zeros.values;
             multiply_(product, {row_sums, row_count, 1});
         }
-        const Size outputs = packing_.groups * packing_.outputs, item = output_item(layer_.epilogue);
+        const Size outputs = packing_.groups * packing_.outputs, item = layer_.epilogue.item;
         Size counted = 0;
         for (Size index = first_panel; index < last_panel; ++index) {
             const Panel panel(backend_, index, packing_.outputs);

@@ -89,8 +89,7 @@ void convolve_strip(const Backend& backend, const Layer& layer, const DepthwiseW
         waiting += pixels;
         if (waiting + pixels > block_rows || line + 1 == strip.bottom) {
             const Size first_pixel = (first_line + line) * g.width.output + strip.right - waiting;
-            std::uint8_t* y =
-                layer.y + (first_pixel * g.channels + panel.first) * output_item(layer.epilogue);
+            std::uint8_t* y = layer.y + (first_pixel * g.channels + panel.first) * layer.epilogue.item;
             backend.finish({sums, waiting, panel.vectors}, layer.epilogue, panel.first, panel.count, y,
                            g.channels);
             waiting = 0;

@@ -50,7 +50,7 @@ Size conv(Arguments& in) {
     const Epilogue epilogue = in.epilogue(outputs);
     const Size results = accumulation == Accumulation::count ? 0 : volume(geometry.output_pixels(), outputs);
     const Layer layer{geometry, in.input(geometry.input_size(), 1), in.encoding(), epilogue,
-                      in.output(results, output_item(epilogue))};
+                      in.output(results, epilogue.item)};
     return convolve(host, layer, packing, packed, accumulation);
 }
 
@@ -65,7 +65,7 @@ Size depthwise(Arguments& in) {
     require(panels.size == bytes && sums.size == g.channels, "the weights do not match the input");
     const Epilogue epilogue = in.epilogue(g.channels);
     const Layer layer{g, in.input(g.input_size(), 1), in.encoding(), epilogue,
-                      in.output(volume(g.output_pixels(), g.channels), output_item(epilogue))};
+                      in.output(volume(g.output_pixels(), g.channels), epilogue.item)};
     convolve_depthwise(host, layer, {panels.data, sums.data, passes});
     return 0;
 }
@@ -80,7 +80,7 @@ Size matmul(Arguments& in) {
     const Epilogue epilogue = in.epilogue(columns);
     const uint8_t* a = in.input(volume(batch, rows, depth), 1);
     const Encoding encoding = in.encoding();
-    uint8_t* y = in.output(volume(batch, rows, columns), output_item(epilogue));
+    uint8_t* y = in.output(volume(batch, rows, columns), epilogue.item);
 
     const Axis single{1, 1, 1, 1, 0, 0, 1};
     const Geometry geometry{1, depth, single, single, {rows, 1, 1, 1, 0, 0, rows}};
@@ -96,7 +96,7 @@ Size matmul(Arguments& in) {
                                   : saturates ? Accumulation::saturating
                                               : Accumulation::exact;
         const Layer layer{geometry, a + i * rows * depth, encoding, epilogue,
-                          y + i * rows * columns * output_item(epilogue)};
+                          y + i * rows * columns * epilogue.item};
         convolve(share_batch ? alone : host, layer, packing, packed.data(), accumulation);
     });
     return 0;
@@ -107,7 +107,7 @@ Size requantize(Arguments& in) {
     const Size rows = in.size(), channels = in.size();
     const Epilogue epilogue = in.epilogue(channels);
     const int32_t* x = in.array<const int32_t>(volume(rows, channels));
-    uint8_t* y = in.output(rows * channels, output_item(epilogue));
+    uint8_t* y = in.output(rows * channels, epilogue.item);
     constexpr Size kRows = 32;
     parallel_ranges(host.sized_for(rows * channels / 2.0), rows, kRows, [&](Size first, Size last) {
         int32_t sums[kRows * kMaxPanel] = {};
@@ -123,8 +123,8 @@ Size requantize(Arguments& in) {
                             std::uint32_t(x[corner + row * channels + i]) + bias.values[i];
                     }
                 }
-                host.backend.finish(block, epilogue, panel.first, panel.count,
-                                    y + corner * output_item(epilogue), channels);
+                host.backend.finish(block, epilogue, panel.first, panel.count, y + corner * epilogue.item,
+                                    channels);
             }
         }
     });

@@ -43,10 +43,6 @@ struct Layer {
     std::uint8_t* y;
 };
 
-inline Size output_item(const Epilogue& epilogue) {
-    return epilogue.output == Output::int32 || epilogue.output == Output::float32 ? 4 : 1;
-}
-
 // Output channels [first, first + count) of a group: as many as a tile covers.
 struct Panel {
     Panel(const Backend& backend, Size index, Size outputs)

@@ -93,6 +93,37 @@ class FixedRescaler {
     bool rounds_twice_, shifts_left_;
 };
 
+// A float64 product, ties away from zero: add just under a half, outward, and truncate. A value whose
+// product would overflow saturates the output anyway, and is clamped first.
+class DoubleRescaler {
+  public:
+    INT8_INLINE void read(Span<const double> multipliers, Size first) {
+        multiplier_ = F64{} + (multipliers.size == 1 ? multipliers.data[0] : 0);
+        if (first + kLanes <= multipliers.size) {
+            std::memcpy(&multiplier_, multipliers.data + first, sizeof multiplier_);
+        } else if (multipliers.size > 1) {
+            std::memcpy(&multiplier_, multipliers.data + first, (multipliers.size - first) * sizeof(double));
+        }
+        const F32 limit = 0x1p20f / __builtin_convertvector(multiplier_, F32);
+        limit_ = limit < 0x1p31f ? __builtin_convertvector(smaller(limit, splat<F32>(0x1.fffffep30f)), I32)
+                                 : splat<I32>(INT32_MAX);
+    }
+
+    INT8_INLINE I32 operator()(I32 value) const {
+        constexpr std::int64_t kUnderHalf = 0x3FDFFFFFFFFFFFFF;
+        const F64 product =
+            __builtin_convertvector(larger(smaller(value, limit_), ~limit_), F64) * multiplier_;
+        return __builtin_convertvector(product + (F64)(((I64)product & INT64_MIN) | kUnderHalf), I32);
+    }
+
+  private:
+    typedef double F64 __attribute__((vector_size(2 * kBytes)));
+    typedef std::int64_t I64 __attribute__((vector_size(2 * kBytes)));
+
+    F64 multiplier_;
+    I32 limit_;
+};
+
 // One vector of bytes holds kBlockVectors / V rows. `rescale(sums, v)` gives the steps of a row's vector v.
 template <int V, class Rescale>
 INT8_INLINE void store_bytes(const Block block, const Narrower& narrower, Size count, std::uint8_t* y,
@@ -131,6 +162,12 @@ void finish_bytes(const Block& block, const Epilogue& epilogue, Size first, Size
         return store_bytes<V>(block, narrower, count, y, y_stride,
                               [&](I32 sums, int v) { return rescalers[v](sums); });
     }
+    if (epilogue.output == Output::bytes_by_double) {
+        DoubleRescaler rescalers[V];
+        for (int v = 0; v < V; ++v) rescalers[v].read(epilogue.precise_multiplier, first + v * kLanes);
+        return store_bytes<V>(block, narrower, count, y, y_stride,
+                              [&](I32 sums, int v) { return rescalers[v](sums); });
+    }
     F32 multipliers[V];
     INT8_UNROLL for (int v = 0; v < V; ++v) multipliers[v] =
         load_channels<F32>(epilogue.multiplier, first + v * kLanes);
@@ -146,7 +183,8 @@ void finish_bytes(const Block& block, const Epilogue& epilogue, Size first, Size
 template <int V>
 void finish_words(const Block block, const Epilogue& epilogue, Size first, Size count, std::int32_t* y,
                   Size y_stride) {
-    const bool scaled = epilogue.output == Output::float32, biased = epilogue.float_bias.size != 0;
+    const Output output = epilogue.output;
+    const bool biased = epilogue.float_bias.size != 0;
     F32 multipliers[V], biases[V];
     INT8_UNROLL for (int v = 0; v < V; ++v) {
         multipliers[v] = load_channels<F32>(epilogue.multiplier, first + v * kLanes);
@@ -155,7 +193,11 @@ void finish_words(const Block block, const Epilogue& epilogue, Size first, Size 
     for (Size row = 0; row < block.rows; ++row) {
         INT8_UNROLL for (int v = 0; v < V; ++v) {
             I32 words = load<I32>(block.sums + (row * stored_vectors(V) + v) * kLanes);
-            if (scaled) words = (I32)(to_float(words) * multipliers[v] + biases[v]);
+            if (output == Output::float32) {
+                words = (I32)(to_float(words) * multipliers[v] + biases[v]);
+            } else if (output == Output::float32_fused) {
+                words = (I32)fused_multiply_add(to_float(words), multipliers[v], biases[v]);
+            }
             std::int32_t* to = y + row * y_stride + v * kLanes;
             if (v + 1 < V || count == V * kLanes) {
                 store(to, words);
@@ -169,7 +211,7 @@ void finish_words(const Block block, const Epilogue& epilogue, Size first, Size 
 void finish(const Block& block, const Epilogue& epilogue, Size first, Size count, void* y, Size y_stride) {
     with_constant<kPanelVectors>(block.vectors, [&](auto vectors) {
         constexpr int V = decltype(vectors)::value;
-        if (epilogue.output == Output::int32 || epilogue.output == Output::float32) {
+        if (epilogue.item == 4) {
             finish_words<V>(block, epilogue, first, count, static_cast<std::int32_t*>(y), y_stride);
         } else {
             finish_bytes<V>(block, epilogue, first, count, static_cast<std::uint8_t*>(y), y_stride);

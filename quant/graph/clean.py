@@ -84,8 +84,8 @@ def clean(
     With a sample, the copy is run beside the original. If they differ, only the essential passes are used.
     """
     source = source_of(model)
-    if min_opset > (limit := runnable_opset(min(min_opset, max_opset or min_opset))):
-        raise InputError(f"{source} would need opset {min_opset}, but the target allows at most {limit}")
+    if max_opset is not None and min_opset > max_opset:
+        raise InputError(f"{source} would need opset {min_opset}, but the target allows at most {max_opset}")
     model = model.clone()
     fix_input_shapes(model, input_shapes)
     inline_functions(model)
@@ -137,7 +137,7 @@ def _prepare(
         fold_constants(editor)
     # ONNX Runtime has this op at any opset, but the standard only from 17.
     opset = max(opset_of(model), min_opset, 17 if list(editor.nodes("LayerNormalization")) else 0)
-    opset = min(opset, max_opset or opset)
+    opset = runnable_opset(min(opset, max_opset or opset), quantized=True)
     converted = opset != opset_of(model)
     editor.set_opset(opset)
     if widen_half(editor) or converted:

@@ -18,6 +18,8 @@ from quant.graph.workspace import source_of
 OLDEST_OPSET = 7
 # Every release of ONNX Runtime that we accept runs these.
 _SAFE_OPSET, _SAFE_IR_VERSION = 23, 11
+_FLOAT_PROBE = "y = Relu(x)"
+_QUANTIZED_PROBE = "q = QuantizeLinear(x, x) y = DequantizeLinear(q, x)"
 # Hides from the converter the ops that ONNX Runtime adds to the standard domain.
 _HIDDEN_DOMAIN = "quantize.unconverted"
 
@@ -26,10 +28,14 @@ def opset_of(model: ir.Model) -> int:
     return model.opset_imports[""]
 
 
-def runnable_opset(opset: int) -> int:
-    """The newest opset up to this one that the installed ONNX Runtime runs."""
+def runnable_opset(opset: int, *, quantized: bool = False) -> int:
+    """The newest opset up to this one that the installed ONNX Runtime runs.
+
+    Its kernels for quantization can lag behind the opsets that it accepts.
+    """
+    probe = _QUANTIZED_PROBE if quantized else _FLOAT_PROBE
     opset = min(opset, onnx.defs.onnx_opset_version())
-    while opset > _SAFE_OPSET and not _runtime_accepts(opset, _SAFE_IR_VERSION):
+    while opset > _SAFE_OPSET and not _runtime_accepts(probe, opset, _SAFE_IR_VERSION):
         opset -= 1
     return opset
 
@@ -38,17 +44,18 @@ def match_ir_version(model: ir.Model) -> None:
     """Make the file format's version new enough for the opset, and old enough for ONNX Runtime."""
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset_of(model))])
     version = min(max(model.ir_version, needed, 4), onnx.IR_VERSION)  # 4 lets weights be other than inputs
-    while version > _SAFE_IR_VERSION and not _runtime_accepts(_SAFE_OPSET, version):
+    while version > _SAFE_IR_VERSION and not _runtime_accepts(_FLOAT_PROBE, _SAFE_OPSET, version):
         version -= 1
     model.ir_version = version
 
 
 @functools.cache
-def _runtime_accepts(opset: int, ir_version: int) -> bool:
+def _runtime_accepts(body: str, opset: int, ir_version: int) -> bool:
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
-    probe = onnx.parser.parse_model(header + "probe (float x) => (float y) {y = Relu(x)}")
+    probe = onnx.parser.parse_model(f"{header} probe (float x) => (float y) {{{body}}}")
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         ort.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception:  # its error classes share no base

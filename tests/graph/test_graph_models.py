@@ -60,6 +60,8 @@ def test_the_newest_opset_and_ir_version_run(tmp_path):
     feed = random_feed(model)
     result = clean_file(model, tmp_path, feed)
     np.testing.assert_allclose(run_in_onnxruntime(result.proto, feed)[0], feed["x"] @ W, atol=1e-5)
+    text = "(float x) => (float y) {q = QuantizeLinear(x, x) y = DequantizeLinear(q, x)}"
+    assert run_in_onnxruntime(build(text, result.proto.opset_import[0].version), {"x": f32(2)}) == [2]
 
 
 def test_a_model_is_converted_down(tmp_path):

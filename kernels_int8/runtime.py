@@ -1,6 +1,7 @@
 """Runs a quantized ONNX file as one device would: its integer ops here, the rest in ONNX Runtime."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,6 +14,7 @@ from kernels_int8.arithmetic import Arithmetic
 from kernels_int8.errors import ModelError, blaming
 from kernels_int8.fusion_rules import Fusion
 from kernels_int8.kernels import Counts, Kernels
+from kernels_int8.lowering.float_run import renew_shared_arena
 from kernels_int8.lowering.graph import Dimension, fits
 from kernels_int8.lowering.loading import ModelSource, label_of, load
 from kernels_int8.lowering.lower import lower
@@ -54,6 +56,8 @@ class Runtime:
         self._label = label_of(model)
         self._kernels = Kernels(arithmetic, threads)
         self._counts: dict[str, Counts] = {}
+        renew_shared_arena()
+        weakref.finalize(self, renew_shared_arena).atexit = False
         with blaming(self._label):
             graph = load(model, fusion)
             self._inputs = {name: (graph.dtype(name), graph.shape(name)) for name in graph.inputs}

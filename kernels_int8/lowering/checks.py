@@ -1,9 +1,29 @@
-"""Refuses QuantizeLinear and DequantizeLinear nodes whose parameters make no sense."""
+"""Refuses nodes that break their schema, and quantization parameters that make no sense."""
 
 import numpy as np
+from onnx import IR_VERSION, checker, defs
 
 from kernels_int8.errors import ModelError
 from kernels_int8.lowering.graph import DEQUANTIZE, INTEGER_TYPES, QUANTIZE, Graph, Node
+
+
+def check_schemas(graph: Graph) -> None:
+    """The number of inputs and the attributes' types, for the standard's ops."""
+    context, version = checker.C.CheckerContext(), graph.opsets.get("", 0)
+    context.ir_version, context.opset_imports = IR_VERSION, {"": version}
+    for node in graph.file_nodes:
+        holds_graph = node.bodies or node.captured
+        if (
+            node.domain
+            or holds_graph
+            or node.op_type == "Constant"
+            or not defs.has(node.op_type, version, "")
+        ):
+            continue
+        try:
+            checker.check_node(node.to_proto(), context)
+        except checker.ValidationError as error:
+            raise ModelError(f"{node.label} is malformed: {str(error).splitlines()[0]}") from error
 
 
 def check_parameters(graph: Graph) -> None:

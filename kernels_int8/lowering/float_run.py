@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,22 @@ _FAILURES = (
     status.NotImplemented, status.RuntimeException, RuntimeError,
 )  # fmt: skip
 _IR_VERSION = 10
+_GROW_AS_NEEDED = 1
 
 
 def as_model(graph: GraphProto, opsets: Mapping[str, int]) -> ModelProto:
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     return ModelProto(ir_version=_IR_VERSION, opset_import=imports, graph=graph)
+
+
+def renew_shared_arena() -> None:
+    """A model's many sessions share one memory arena, or each would keep its own peak.
+
+    Sessions made from now on get a new one. The old one is freed with the last session that uses it.
+    """
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with suppress(*_FAILURES):  # releases that cannot replace an arena keep the first
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": _GROW_AS_NEEDED}))
 
 
 class FloatRun:
@@ -85,7 +97,8 @@ class FloatRun:
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = self._threads
-        options.enable_cpu_mem_arena = False  # or each of a model's many sessions would keep its own peak
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         folder = str(self._graph.store.folder)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,7 @@ def fits(declared: tuple[Dimension, ...] | None, actual: tuple[int, ...]) -> boo
     )
 
 
+@cache
 def type_name(element_type: int) -> str:
     """As NumPy spells it; empty when unknown."""
     return helper.tensor_dtype_to_np_dtype(element_type).name if element_type else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kernels_int8.lowering.float_constants import accumulator_step, quantize_constants
 from kernels_int8.lowering.graph import (
     CONVERSIONS,
     DEQUANTIZE,
@@ -63,6 +64,8 @@ class _Grouper:
 
     def fuse(self, node: Node) -> None:
         fusion = self.fusion
+        if node.op_type in PRODUCTS:
+            self.graph.define(node := self._with_quantized_constants(node))
         if node.op_type in PRODUCTS and node.op_type in (*fusion.ops, *fusion.float_output):
             self._product(node)
         elif node.op_type in fusion.moves and node.op_type in MOVES and self._move(node):
@@ -186,8 +189,8 @@ class _Grouper:
             self.graph.verdicts.update(dict.fromkeys(member.origins, verdict))
 
     def _product(self, node: Node) -> None:
-        add = self._bias_add(node)
-        if add is None:
+        add = bias_add(self.graph, self.uses, node)
+        if add is None or add in self.absorbed or not self.graph.made_by(node.inputs[0], DEQUANTIZE):
             self._fuse_product(node)
             return
         bias = other_input(add, node.outputs[0])
@@ -196,25 +199,10 @@ class _Grouper:
             node, inputs=(*node.inputs, bias), outputs=add.outputs, origins=node.origins + add.origins
         )
         try:
-            self._fuse_product(replace(gemm, op_type="Gemm"))
+            self._fuse_product(self._with_quantized_constants(replace(gemm, op_type="Gemm")))
         except _StaysFloat as refusal:
             reason = f"the runtime makes MatMul and Add one Gemm, and {refusal}"
             self.graph.verdicts.update(dict.fromkeys(gemm.origins, (False, reason)))
-
-    def _bias_add(self, node: Node) -> Node | None:
-        """The Add that the runtime joins to this MatMul, if the shapes are known to suit a Gemm."""
-        graph = self.graph
-        add = self.uses.only_reader(node.outputs[0], "Add")
-        if not (add and node.op_type == "MatMul" and self.fusion.matmul_add_to_gemm):
-            return None
-        if add in self.absorbed or not graph.made_by(node.input(0), DEQUANTIZE):
-            return None
-        a, b, c = map(graph.shape, (*node.inputs, other_input(add, node.outputs[0])))
-        if not (a and b and c and len(b) == 2):
-            return None
-        if len(a) != 2:
-            return add if graph.static_shape(node.inputs[0]) and c == b[1:] else None
-        return add if c in (b[1:], (1, b[1]), (a[0], 1), (a[0], b[1])) else None
 
     def _fuse_product(self, node: Node) -> None:
         graph, fusion = self.graph, self.fusion
@@ -223,11 +211,21 @@ class _Grouper:
         if is_signed and fusion.signed_to_unsigned and node.op_type != "Gemm":
             raise _StaysFloat("its input stays int8, which becomes uint8 only where it has a single use")
         ending = self._product_ending(node, x)
-        w = self._weight(node, ending)
+        w = self._weight(node)
         if is_signed and graph.dtype(w.values) == "uint8":
             raise _StaysFloat("int8 activations need int8 weights")
         form = IntegerForm((x, w), None, "float32")
         self._define(node, self._with_bias(node, form, ending) if node.input(2) else form, ending)
+
+    def _is_before_q(self, name: str) -> bool:
+        clamp = self.uses.only_reader(name, "Relu", "Clip")
+        return self.uses.feeds(clamp.outputs[0] if clamp else name, QUANTIZE)
+
+    def _with_quantized_constants(self, node: Node) -> Node:
+        name = node.outputs[0]
+        if not self._is_before_q(name) or len(self.uses.readers[name]) > 1:
+            return node
+        return quantize_constants(self.graph, node)
 
     def _product_ending(self, node: Node, x: Stored) -> _Ending | None:
         """None for a kernel that writes float."""
@@ -239,21 +237,17 @@ class _Grouper:
             ending = self._ending(name)
             self._check_types((x,), ending)
         except _StaysFloat:
-            clamp = self.uses.only_reader(name, "Relu", "Clip")
-            is_before_q = self.uses.feeds(clamp.outputs[0] if clamp else name, QUANTIZE)
-            if node.op_type not in fusion.float_output or (is_before_q and not fusion.float_output_before_q):
+            is_held_back = self._is_before_q(name) and not fusion.float_output_before_q
+            if node.op_type not in fusion.float_output or is_held_back:
                 raise
             return None
         return ending
 
-    def _weight(self, node: Node, ending: _Ending | None) -> Stored:
+    def _weight(self, node: Node) -> Stored:
         graph, name = self.graph, node.input(1)
         source = graph.made_by(name, DEQUANTIZE)
         if source is None:
-            is_float = graph.is_constant(name) and graph.dtype(name) == "float32"
-            if not (is_float and ending and self.fusion.quantize_float_weights and node.op_type != "MatMul"):
-                raise _StaysFloat("its weight is not quantized")
-            return _quantize_weight(graph, name)
+            raise _StaysFloat("its weight is not quantized")
         dtype = graph.dtype(source.inputs[0])
         is_wide_activation = dtype in self.fusion.activation_types and not graph.is_fixed(name)
         if not is_plain(graph, source) or not (dtype in NARROW_TYPES or is_wide_activation):
@@ -270,27 +264,30 @@ class _Grouper:
         is_vector = graph.is_fixed(name) and shape is not None and all(size == 1 for size in shape[:-1])
         if self.fusion.float_bias == "float" and is_vector:
             return replace(form, float_bias=name)
-        x, w = form.operands
-        step = None  # the real value of one unit of the accumulator
-        if graph.is_constant(x.scale) and graph.is_constant(w.scale):
-            step = graph.array(x.scale).reshape(-1) * graph.array(w.scale).reshape(-1)
-            if node.op_type == "ConvTranspose" and step.size > 1:
-                step = np.tile(step, node.attribute("group", 1))
         source = graph.made_by(name, DEQUANTIZE)
-        if source and graph.dtype(source.inputs[0]) == "int32":
-            if node.op_type != "Gemm" and step is not None and graph.is_constant(source.inputs[1]):
-                scale = graph.array(source.inputs[1]).reshape(-1)
-                if len({1, scale.size, step.size}) > 2 or not np.allclose(
-                    scale, step, _BIAS_SCALE_TOLERANCE, 1e-6
-                ):
-                    raise _StaysFloat("its bias's scale is not the input's times the weight's")
-            return replace(form, bias=source.inputs[0])
-        if source or not is_vector or step is None or len({1, graph.size(name), step.size}) > 2:
-            raise _StaysFloat("its bias is neither int32 nor a constant vector")
-        if not ending:
-            raise _StaysFloat("its bias is float and its output is not quantized")
-        steps = np.rint(graph.array(name).reshape(-1) / step).astype(np.float64)
-        return replace(form, bias=graph.add_constant(steps.clip(-(2**31), 2**31 - 1).astype(np.int32)))
+        if not (source and graph.dtype(source.inputs[0]) == "int32"):
+            raise _StaysFloat("its bias is not int32" + " and its output is not quantized" * (not ending))
+        step = accumulator_step(graph, node, *(operand.scale for operand in form.operands))
+        if node.op_type != "Gemm" and step is not None and graph.is_constant(source.inputs[1]):
+            scale = graph.array(source.inputs[1]).reshape(-1)
+            if len({1, scale.size, step.size}) > 2 or not np.allclose(
+                scale, step, _BIAS_SCALE_TOLERANCE, 1e-6
+            ):
+                raise _StaysFloat("its bias's scale is not the input's times the weight's")
+        return replace(form, bias=source.inputs[0])
+
+
+def bias_add(graph: Graph, uses: Uses, node: Node) -> Node | None:
+    """The Add that the runtime joins to this MatMul, if the shapes are known to suit a Gemm."""
+    add = uses.only_reader(node.outputs[0], "Add")
+    if not (add and node.op_type == "MatMul" and graph.fusion.matmul_add_to_gemm):
+        return None
+    a, b, c = map(graph.shape, (node.input(0), node.input(1), other_input(add, node.outputs[0])))
+    if not (a and b and c and len(b) == 2):
+        return None
+    if len(a) != 2:
+        return add if graph.static_shape(node.inputs[0]) and c == b[1:] else None
+    return add if c in (b[1:], (1, b[1]), (a[0], 1), (a[0], b[1])) else None
 
 
 def scales_follow_outputs(graph: Graph, product: Node, weight: Node) -> bool:
@@ -323,15 +320,3 @@ def _clamps_as_tightly(quantization: tuple[float, int, str] | None, low: float, 
     with np.errstate(over="ignore"):
         lowest, highest = np.rint(np.array([low, high], np.float32) / np.float32(scale)) + zero_point
     return bool(lowest <= info.min and highest >= info.max)
-
-
-def _quantize_weight(graph: Graph, name: str) -> Stored:
-    """ONNX Runtime's own choice: int8, one scale, over the weight's range widened to hold zero."""
-    weight = graph.array(name)
-    low, high = weight.min(initial=0), weight.max(initial=0)
-    if not np.isfinite(high - low):
-        raise _StaysFloat("its weight is not finite")
-    scale = (high - low) / np.float32(255) or np.float32(1)
-    zero_point = np.rint(np.clip(np.float32(-128) - low / scale, -128, 127))
-    values = np.clip(np.rint(weight / scale) + zero_point, -128, 127)
-    return Stored(*map(graph.add_constant, (values.astype(np.int8), scale, zero_point.astype(np.int8))))

@@ -1,9 +1,9 @@
 """The lowering passes, in the order in which ONNX Runtime applies their counterparts."""
 
 from kernels_int8.lowering import pairs
-from kernels_int8.lowering.checks import check_parameters
+from kernels_int8.lowering.checks import check_parameters, check_schemas
 from kernels_int8.lowering.graph import DEQUANTIZE, QUANTIZE, Graph, Uses
-from kernels_int8.lowering.grouping import fuse_groups
+from kernels_int8.lowering.grouping import bias_add, fuse_groups
 from kernels_int8.lowering.half_precision import round_half_results
 from kernels_int8.lowering.inference import infer_types
 from kernels_int8.lowering.operator_forms import absorb_scaling, read_operator_forms
@@ -12,6 +12,7 @@ from kernels_int8.lowering.shortcuts import shortcut_float_products
 
 def lower(graph: Graph) -> Graph:
     fusion = graph.fusion
+    check_schemas(graph)
     read_operator_forms(graph)
     infer_types(graph)
     check_parameters(graph)
@@ -46,8 +47,9 @@ def _mark_weight_only_products(graph: Graph) -> None:
     for node in uses.of_type("MatMul", "Gemm"):
         if not (graph.derived.get(weight := node.input(1)) and (source := graph.made_by(weight, DEQUANTIZE))):
             continue
+        last = bias_add(graph, uses, node) or node
         is_shared = any(len(uses.readers[name]) > 1 for name in (weight, *source.inputs[:2]))
-        if is_shared or graph.made_by(node.inputs[0], DEQUANTIZE) or uses.feeds(node.outputs[0], QUANTIZE):
+        if is_shared or graph.made_by(node.inputs[0], DEQUANTIZE) or uses.feeds(last.outputs[0], QUANTIZE):
             graph.literal_weights.add(weight)
         else:
             rewrite = "; the runtime may quantize its input by blocks" * is_rewritten

@@ -102,7 +102,7 @@ def _slice(
 
 
 def _gather_elements(kernels: Kernels, node: Node, x: Array, indices: Array) -> Array:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[node.attribute("axis", 0)] = indices
     return x[tuple(index)]
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernels_int8.kernels import Epilogue
+from kernels_int8.lowering.float_constants import per_output
 from kernels_int8.lowering.graph import NARROW_TYPES, IntegerForm, Node
 from kernels_int8.ops.context import (
     Context,
@@ -81,7 +82,7 @@ def _bind_transposed(context: Context, node: Node, weight: np.ndarray, zero_poin
         weight.reshape(groups, -1, per_group, *kernel).swapaxes(1, 2).reshape(groups * per_group, -1, *kernel)
     )
     mirrored = np.flip(regrouped, tuple(range(2, weight.ndim)))
-    packed = kernels.pack_conv(mirrored, _per_output(node, zero_point), groups=groups, dilations=dilations)
+    packed = kernels.pack_conv(mirrored, per_output(node, zero_point), groups=groups, dilations=dilations)
     reach = (np.array(kernel) - 1) * dilations
 
     def run(x: np.ndarray, zero: int, epilogue: Epilogue) -> np.ndarray:
@@ -109,12 +110,6 @@ def _crops(node: Node, same_size: np.ndarray, full_size: np.ndarray) -> list[int
         return (mode != "VALID" and node.attribute("pads")) or [0, 0] * rank
     crops = split_pads(totals.clip(0).tolist(), larger_first=mode != "SAME_UPPER")
     return crops[:rank] + (crops[rank:] + totals.clip(max=0)).tolist()
-
-
-def _per_output(node: Node, vector: np.ndarray) -> np.ndarray:
-    """A ConvTranspose's groups share their scales and zero points."""
-    is_shared = node.op_type == "ConvTranspose" and vector.size > 1
-    return np.tile(vector, node.attribute("group", 1)) if is_shared else vector
 
 
 def _bind_matrix(context: Context, node: Node, weight: np.ndarray, zero_point: np.ndarray) -> Product:
@@ -196,7 +191,7 @@ def _bytes(values: np.ndarray, zero_point: np.ndarray) -> list[tuple[int, np.nda
 
 def _scales(node: Node, x_scale: np.ndarray, w_scale: np.ndarray) -> tuple[float, np.ndarray]:
     alpha = np.float32(node.attribute("alpha", 1))
-    return float(alpha * np.float32(single(x_scale, "input's scale"))), _per_output(node, w_scale.reshape(-1))
+    return float(alpha * np.float32(single(x_scale, "input's scale"))), per_output(node, w_scale.reshape(-1))
 
 
 def _ending(

@@ -209,6 +209,10 @@ FUSION = {
     "conv_bias_scale_off": Case(
         X + W + "bd = DQ<axis=0>(b, sb_off) c = Conv(a, wd, bd)" + Y, floats=("Conv",)
     ),
+    "conv_left_float_with_rounded_constants": Case(
+        X + "e = Conv(a, wf, bf) c = Relu(e)" + Y, floats=("Conv",)
+    ),
+    "conv_transpose_with_rounded_constants": Case(X + "c = ConvTranspose(a, wf)" + Y, (1, 8, 4, 4)),
     "conv_through_identity": Case(X + W + "e = Conv(a, wd) c = Identity(e)" + Y),
     "conv_two_equal_quantizers": Case(X + CONV + Y + " y2 = QDQ(c, sy, zy)"),
     "signed_input_shared": Case(XS + CONV + YS + " y2 = Neg(a)", floats=("Conv",)),
@@ -222,6 +226,7 @@ FUSION = {
     "matmul_add_free": Case(X + M + "e = MatMul(a, md) y = Add(e, bgf)", BATCHES),
     "matmul_transposed_weight": Case(X + "e = DQ(mt, s1, zs0) md = Transpose(e) y = MatMul(a, md)", ROWS),
     "matmul_weight_only": Case(M + "y = MatMul(x, md)", ROWS, ("MatMul",)),
+    "matmul_weight_only_before_q": Case(M + "e = MatMul(x, md) c = Add(e, bgf)" + Y, ROWS, ("MatMul",)),
     "propagate_forward": Case(X + W + "e = Reshape(a, same) c = Conv(e, wd)" + Y),
     "propagate_backward": Case(
         X + W + "e = Conv(a, wd) r = Relu(e) c = MaxPool<kernel_shape=[2,2]>(r) y = QDQ(c, sy, z0)"

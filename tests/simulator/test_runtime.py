@@ -141,7 +141,7 @@ def test_scan():
 
 
 def test_a_sequence_passes_through_a_loop():
-    body = f"""empty = SequenceEmpty() all = Loop(trips, , empty) 
+    body = f"""empty = SequenceEmpty() all = Loop(trips, , empty)
         <body = step (int64 i, bool going, seq(float[]) kept) => (bool more, seq(float[]) longer)
         {{ more = Identity(going) h = Neg(x) {LAYER} longer = SequenceInsert(kept, r) }}>
         y = ConcatFromSequence<axis=0>(all)"""
@@ -229,7 +229,9 @@ QLINEAR = XQ + "c = QLinearConv(a, s, z, w, sw, zw, sy, zy, b)" + OUT
         (QLINEAR, {"b": np.zeros(8, f32)}, "bias is float32"),
         (QLINEAR, {"w": gaussian(0, 8, 4, 3, 3)}, "float32"),
         (XQ + "y = QLinearConv(a, sm, z, w, sw, zw, sy, zy)", {}, "scale must be a single value"),
-        (XQ + "y = QLinearConv(a, s, z, w)", {}, "lacks an input or a scale"),
+        (XQ + "y = QLinearConv(a, s, z, w)", {}, "is malformed.*input size 4"),
+        (XQ + "y = ms.QLinearAdd(a, s, z, a)", {}, "lacks an input or a scale"),
+        (X + W + "c = Conv<pads=1>(a, wd)" + Y, {}, "is malformed.*pads"),
         (XQ + "y = ms.QLinearAdd(a, s, z, wu, s, z, s, z)", {}, "broadcast"),
         (XQ + "y = Gather(a, parts)", {}, "out of bounds"),
         ("y = Neg(missing)", {}, "'missing' is read but never defined"),

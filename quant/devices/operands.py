@@ -5,10 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quant.graph.values import constant
+from quant.graph.values import constant, operand
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+_WEIGHT_PLUMBING = (
+    QUANTIZE,
+    "Cast",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 _Slots = tuple[int, int | None, int]  # the inputs that hold a tensor, its scale and its zero point
 
@@ -65,15 +77,24 @@ class Quantized:
         return step if np.all((step > 0) & np.isfinite(step)) else None
 
     @property
-    def stored(self) -> ir.Value | None:
-        """The constant behind a weight: its integers, or the floats that a Q node rounds to them."""
-        value, producer = self.value, self.value.producer()
-        if producer is not None and producer.op_type == QUANTIZE and producer.inputs[0] is not None:
-            value, producer = producer.inputs[0], producer.inputs[0].producer()
-        is_constant = value.const_value is not None or (
-            producer is not None and producer.op_type == "Constant"
-        )
-        return value if is_constant else None
+    def is_stored(self) -> bool:
+        """Whether this is a constant, or rows or a rearrangement of one, rather than an activation."""
+        value: ir.Value | None = self.value
+        while value is not None and (node := value.producer()) and node.op_type in _WEIGHT_PLUMBING:
+            value = operand(node, 0)
+        return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+    def integers(self) -> np.ndarray | None:
+        """A constant's values, rounded here if the file leaves that to a Q node."""
+        producer = self.value.producer()
+        if producer is None or producer.op_type != QUANTIZE:
+            return _folded(self.value)
+        floats = _folded(producer.inputs[0])
+        if floats is None or self.scale is None or self.zero_point is None or self.dtype is None:
+            return None
+        shape = [-1 if (axis - (self.axis or 0)) % floats.ndim == 0 else 1 for axis in range(floats.ndim)]
+        rounded = np.rint(floats / self.scale.reshape(shape)) + self.zero_point.reshape(shape)
+        return rounded.clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max).astype(self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +110,10 @@ class Layer:
     def weight(self) -> Quantized | None:
         """The constant second operand of a weighted op, or the table of a Gather."""
         if self.op_type in WEIGHTED_OPS and len(self.inputs) > 1:
-            operand = self.inputs[1]
+            tensor = self.inputs[1]
         else:
-            operand = self.inputs[0] if self.op_type == "Gather" else None
-        return operand if operand is not None and operand.stored is not None else None
+            tensor = self.inputs[0] if self.op_type == "Gather" else None
+        return tensor if tensor is not None and tensor.is_stored else None
 
     @property
     def bias(self) -> Quantized | None:
@@ -112,9 +133,9 @@ def read_layer(node: ir.Node) -> Layer | None:
     """The node as a quantized layer, or None if it has no quantized input."""
     if form := INTEGER_OPS.get(node.op_type):
         slots = form.inputs or tuple((first, first + 1, first + 2) for first in range(2, len(node.inputs), 3))
-        inputs = tuple(slot and _read(node, _input(node, slot[0]), *slot[1:]) for slot in slots)
+        inputs = tuple(slot and _read(node, operand(node, slot[0]), *slot[1:]) for slot in slots)
         output = None
-        if form.output_scale is not None and _input(node, form.output_scale) is not None:
+        if form.output_scale is not None and operand(node, form.output_scale) is not None:
             output = _read(node, node.outputs[0], form.output_scale, form.output_scale + 1)
         return Layer(node, form.op_type, inputs, output)
     producers = [value and value.producer() for value in node.inputs]
@@ -138,8 +159,13 @@ def _quantized_output(node: ir.Node) -> Quantized | None:
     return next((read_pair_node(user) for user in consumers if user.op_type == QUANTIZE), None)
 
 
-def _input(node: ir.Node, index: int | None) -> ir.Value | None:
-    return node.inputs[index] if index is not None and index < len(node.inputs) else None
+def _folded(value: ir.Value | None) -> np.ndarray | None:
+    """A constant, also behind the Transpose by which a tied layer reads a table."""
+    node = value and value.producer()
+    if node is None or node.op_type != "Transpose":
+        return constant(value)
+    array = constant(node.inputs[0])
+    return None if array is None else array.transpose(node.attributes.get_ints("perm"))
 
 
 def _read(
@@ -152,11 +178,12 @@ def _read(
 ) -> Quantized | None:
     if value is None:
         return None
-    scale, zero_point = _input(node, scale_index), _input(node, zero_point_index)
-    offsets = np.zeros((), np.int32) if zero_point is None else constant(zero_point)
+    scale = None if scale_index is None else operand(node, scale_index)
+    zero_point = operand(node, zero_point_index)
+    offsets = np.zeros((), np.int32) if zero_point is None else _folded(zero_point)
     dtype = type_name(value)
     if dtype is None and zero_point is not None and offsets is not None:
         dtype = offsets.dtype.name
     if offsets is not None:
         offsets = offsets.astype(np.int64)
-    return Quantized(value, dtype, None if scale is None else constant(scale), offsets, axis, block_size)
+    return Quantized(value, dtype, _folded(scale), offsets, axis, block_size)

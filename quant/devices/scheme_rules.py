@@ -19,7 +19,6 @@ from quant.devices.operands import (
     read_pair_node,
 )
 from quant.devices.profile import Device, Scheme
-from quant.graph.values import constant
 
 _TOLERANCE = 1e-5  # relative; scales are float32, and tools multiply them in different precisions
 _FOUR_BITS = ("int4", "uint4")
@@ -48,25 +47,25 @@ def broken_rules(node: ir.Node, device: Device, integer: bool) -> Iterator[str]:
 
 def _tensor_rules(tensor: Quantized, device: Device) -> Iterator[str]:
     scheme, step = device.scheme, tensor.step
-    if tensor.scale is None and "dynamic" not in device.precisions:
-        yield "scales must be constants"
     signed_scales = tensor.block_size or tensor.dtype in _FOUR_BITS
     if tensor.scale is not None and step is None and not signed_scales:
         yield "scales must be positive and finite"
     if scheme.power_of_two and step is not None and np.any(np.frexp(step)[0] != 0.5):
         yield "scales must be powers of two"
-    if tensor.stored is None:
+    if not tensor.is_stored:
         yield from _activation_rules(tensor, device)
     elif tensor.dtype == "int32" and scheme.bias == "float":
         yield "biases must stay in float; int32 cannot be dequantized"
     elif not tensor.per_tensor and not scheme.per_channel:
         yield "constants must have one scale for the whole tensor"
+    elif (lookup := tensor.value.producer()) and lookup.op_type == "Gather":
+        yield from _block_rules("Gather", tensor, device)
 
 
 def _activation_rules(tensor: Quantized, device: Device) -> Iterator[str]:
     scheme, types, step = device.scheme, device.activation_types, tensor.step
-    if _is_table_row(tensor.value):
-        return
+    if tensor.scale is None and "dynamic" not in device.precisions:
+        yield "scales must be constants"
     if tensor.dtype not in (*types, None):
         yield f"activations must be {' or '.join(types)}, not {tensor.dtype}"
         return
@@ -81,10 +80,8 @@ def _activation_rules(tensor: Quantized, device: Device) -> Iterator[str]:
 
 def _weight_rules(layer: Layer, weight: Quantized, device: Device, integer: bool) -> Iterator[str]:
     scheme, op_type = device.scheme, layer.op_type
-    four_bits = weight.dtype in _FOUR_BITS
-    if weight.block_size or four_bits:
-        if not device.runs(op_type, "w4" if four_bits else "w8"):
-            yield f"{op_type} does not take {'4-bit weights' if four_bits else 'weights in blocks'}"
+    if weight.block_size or weight.dtype in _FOUR_BITS:
+        yield from _block_rules(op_type, weight, device)
         return
     if not weight.per_tensor and scheme.per_channel:
         if op_type not in scheme.per_channel:
@@ -100,12 +97,19 @@ def _weight_rules(layer: Layer, weight: Quantized, device: Device, integer: bool
             yield "weights must be int8 with zero point 0"
         elif scheme.asymmetric_weights == "per-tensor" and not weight.per_tensor:
             yield "per-channel weights must be int8 with zero point 0"
-    if integer and weight.dtype == "int8" and (scheme.narrow_weights or scheme.pair_limit):
-        integers = _integers(weight)
+    limited = integer and weight.dtype == "int8" and (scheme.narrow_weights or scheme.pair_limit)
+    if limited and (integers := weight.integers()) is not None:
         if scheme.narrow_weights and np.any(integers == -128):
             yield "weights must lie in [-127, 127]"
         if scheme.pair_limit and _can_saturate(layer, integers, device):
             yield "neighbouring weights must not sum past 128, or their products saturate without VNNI"
+
+
+def _block_rules(op_type: str, weight: Quantized, device: Device) -> Iterator[str]:
+    if weight.dtype in _FOUR_BITS and not device.runs(op_type, "w4"):
+        yield f"{op_type} does not take 4-bit weights"
+    elif weight.dtype not in _FOUR_BITS and weight.block_size and not device.runs(op_type, "w8"):
+        yield f"{op_type} does not take weights in blocks"
 
 
 def _range_rules(layer: Layer, scheme: Scheme) -> Iterator[str]:
@@ -118,7 +122,7 @@ def _range_rules(layer: Layer, scheme: Scheme) -> Iterator[str]:
         if not np.allclose(output.step, scale, _TOLERANCE, 0) or np.any(output.zero_point != zero_point):
             yield f"{op_type} must write scale {scale:g} and zero point {zero_point}"
     if op_type in scheme.shared_scale and not all(
-        np.array_equal(operand.step, output.step) and np.all(operand.zero_point == output.zero_point)  # type: ignore[arg-type]
+        np.all(operand.step == output.step) and np.all(operand.zero_point == output.zero_point)
         for operand in filter(None, layer.inputs)
     ):
         yield f"{op_type} must have one scale and zero point over its inputs and output"
@@ -162,32 +166,13 @@ def _is_symmetric(tensor: Quantized) -> bool:
     return bool(np.all(tensor.zero_point == _MIDDLE.get(tensor.dtype or "", 0)))
 
 
-def _is_table_row(value: ir.Value) -> bool:
-    """Rows looked up in a stored table are weights, though they are not constant."""
-    producer = value.producer()
-    table = producer.inputs[0] if producer is not None and producer.op_type == "Gather" else None
-    return table is not None and table.const_value is not None
-
-
 def _scales_follow_outputs(layer: Layer, weight: Quantized) -> bool:
-    shape = weight.stored.shape if weight.stored is not None else None
+    shape = weight.value.shape
     if weight.axis is None or not shape or layer.op_type == "Gather":
         return True
     gemm_axis = 0 if layer.node.attributes.get_int("transB", 0) else 1
     wanted = {"Conv": 0, "ConvTranspose": 1, "Gemm": gemm_axis}.get(layer.op_type, -1)
     return (weight.axis - wanted) % len(shape) == 0
-
-
-def _integers(weight: Quantized) -> np.ndarray:
-    """A weight's stored integers, rounding them here if the file leaves that to a Q node."""
-    stored = constant(weight.stored) if weight.stored is not None else None
-    if stored is None or (weight.stored is not weight.value and weight.step is None):
-        return np.zeros((0, 0), np.int8)
-    if weight.stored is weight.value:
-        return stored
-    along_axis = [-1 if (axis - (weight.axis or 0)) % stored.ndim == 0 else 1 for axis in range(stored.ndim)]
-    step, zero_point = np.reshape(weight.scale, along_axis), np.reshape(weight.zero_point, along_axis)  # type: ignore[arg-type]
-    return (np.rint(stored / step) + zero_point).clip(-128, 127).astype(np.int8)
 
 
 def _can_saturate(layer: Layer, weights: np.ndarray, device: Device) -> bool:
@@ -214,7 +199,7 @@ def _can_saturate(layer: Layer, weights: np.ndarray, device: Device) -> bool:
 
 def _splits_residual(layer: Layer) -> bool:
     """Both inputs of an Add are quantized, and one comes from a Conv that feeds nothing else."""
-    if layer.node.op_type != "Add" or not all(operand and operand.stored is None for operand in layer.inputs):
+    if layer.node.op_type != "Add" or not all(operand and not operand.is_stored for operand in layer.inputs):
         return False
     return any(_chain_before(value) == [DEQUANTIZE, QUANTIZE, "Conv"] for value in layer.node.inputs)
 

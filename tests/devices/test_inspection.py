@@ -75,6 +75,21 @@ def rounded_by_a_q_node(values):
     return between_pairs(body, v=values.astype(f32) * f32(0.25), zero=u8(0))
 
 
+def tied(values):
+    body = "t = Transpose(table) td = DequantizeLinear(t, sw, zw) r = MatMul(a, td)"
+    return between_pairs(body, table=np.tile(i8(values), (4, 1)), zero=u8(0))
+
+
+def looked_up(blocks):
+    """Rows of a table and of its scales, gathered before they are dequantized."""
+    text = """(int64[3] ids) => (float[3, 32] y) {
+        rows = Gather(table, ids)
+        row_scales = Gather(scales, ids)
+        y = DequantizeLinear<axis=%s>(rows, row_scales) }"""
+    scales = np.ones((5, 2) if blocks else 5, f32)
+    return build(text % ("1, block_size=16" if blocks else 0), 21, table=np.ones((5, 32), i8), scales=scales)
+
+
 RESIDUAL = "c = Conv(a, w) cq = QuantizeLinear(c, sy, zy) cd = DequantizeLinear(cq, sy, zy) r = Add(cd, a)"
 SQUARE = np.ones((2, 2, 1, 1), i8)
 COLUMNS = {"wq": np.ones((4, 4), i8), "axis": 1}
@@ -118,6 +133,8 @@ RULES = {
     "pairs-float-weights": (
         "cpu", rounded_by_a_q_node(pair(127, 2)), rounded_by_a_q_node(pair(127, -127)), "saturate",
     ),
+    "pairs-tied": ("cpu", tied([99, 99, 0, 0]), tied([0, 99, 99, 0]), "saturate"),
+    "blocks": ("tensorrt", looked_up(True), looked_up(False), "Gather does not take weights in blocks"),
     "pairs-depthwise": (
         "x86-avx2",
         between_pairs("r = Conv<group=2>(a, w)", wq=np.full((4, 1, 1, 2), 127, i8)),
@@ -183,6 +200,10 @@ def test_the_same_file_is_integer_on_one_device_and_float_on_another(inspected):
     rows = inspected(model, "arm64").rows
     assert [(row.op_type, row.status) for row in rows] == [("Conv", "float"), ("Relu", "float")]
     assert "Relu" in rows[0].reason and rows[1].name == "clamp"
+
+
+def test_rows_of_a_table_are_weights_and_not_activations(inspected):
+    assert inspected(looked_up(blocks=True), "cpu").violations == ()
 
 
 def test_a_residual_in_float_is_not_blamed_on_its_input(inspected):

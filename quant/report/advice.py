@@ -9,6 +9,7 @@ from quant.report import wording as say
 from quant.report.record import Advice, LayerResult, Report
 
 _MOST_EXCLUDED = 4
+_MOST_COMPUTE = 0.5  # to leave more than this in float is hardly to quantize
 _NOISY_DB = 20.0  # a file that passes with more than this is left alone
 
 
@@ -66,13 +67,13 @@ def _against_noise(report: Report, original_names: Mapping[str, str]) -> Iterato
             break
         chosen.append(row)
         share += layers.damage_share(row)
-    if share >= 0.5:
+    compute = sum(row.compute_share or 0 for row in chosen)
+    if share >= 0.5 and compute <= _MOST_COMPUTE:
         names = dict.fromkeys(glob.escape(original_names[row.name]) for row in chosen)
-        compute = say.percent(sum(row.compute_share or 0 for row in chosen))
         subject = "This layer does" if len(chosen) == 1 else f"These {len(chosen)} layers do"
         yield Advice(
             " ".join(f"--exclude{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}" for name in names),
-            f"{subject} {say.percent(share)} of the damage, with {compute} of the multiply-adds.",
+            f"{subject} {say.percent(share)} of the damage, with {say.percent(compute)} of the multiply-adds.",
         )
     if not device.passed and report.limits.min_snr_db is None and report.limits.max_drop is None:
         yield Advice(

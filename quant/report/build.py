@@ -135,13 +135,15 @@ def report_on(
     layer_rows = rows.layer_results(layers, inspections[worst], judged[worst], notes.layers)
     if runs_in_onnxruntime(devices[worst]) and not on_host.error:
         warnings += cautions.about_kernels(layer_rows, on_host.optimized.kernels)
+    limits = record.Limits(goal.max_drop, goal.min_snr, COLLAPSE_DB)
+    warnings += cautions.about_losses(results, limits)
     passed = not on_host.error and all(result.passed for result in results)
     report = Report(
         format_version=record.FORMAT_VERSION,
         passed=passed,
         status="fail" if not passed else "unmeasured" if dataset is None else "pass",
         verdict="",
-        limits=record.Limits(goal.max_drop, goal.min_snr, COLLAPSE_DB),
+        limits=limits,
         model=files[0],
         reference=files[1],
         size_ratio=files[1].bytes / files[0].bytes,

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from quant.report import wording as say
-from quant.report.record import DeviceResult, LayerResult
+from quant.report.record import DeviceResult, LayerResult, Limits, MetricResult
 from quant.validation.comparison import Comparison
 from quant.validation.evidence import Baseline
 from quant.validation.host import Kernel
 
+_HEAVY_POINTS, _HEAVY_DISAGREEMENT, _HEAVY_SHARE = 2.0, 10.0, 0.05  # for the low end of an interval
 _NARROWER = 30  # times: inputs in 0..1 for a model calibrated on 0..255 use one step of its range
 _MASK_SPAN = 1e4  # a range this wide is an attention mask's, which a sample need not fill
 
@@ -44,6 +45,25 @@ def about_outputs(comparison: Comparison, baseline: Baseline) -> Iterator[str]:
         )
     if unbounded := [part.label for part in comparison.outputs if part.largest_error == float("inf")]:
         yield f"{say.listed(unbounded)} holds NaN or infinity where FP32 does not, or the reverse."
+
+
+def about_losses(devices: Sequence[DeviceResult], limits: Limits) -> Iterator[str]:
+    """A loss that is plainly large, and passes only because no limit was set."""
+
+    def is_heavy(metric: MetricResult) -> bool:
+        notable = _HEAVY_POINTS if metric.is_percentage else _HEAVY_SHARE * abs(metric.fp32)
+        least = metric.interval[0] if metric.interval else 0
+        return least > (_HEAVY_DISAGREEMENT if say.is_agreement(metric) else notable)
+
+    losing = [device for device in devices if device.passed and any(map(is_heavy, device.metrics[:1]))]
+    if losing and limits.max_drop is None:
+        worst = max(losing, key=lambda device: device.metrics[0].drop or 0)
+        metric, others = worst.metrics[0], [device.name for device in losing if device is not worst]
+        also = f", and much under {say.listed(others)}" if others else ""
+        yield (
+            f"Under {worst.name} it loses {say.loss(metric)}{' points' * metric.is_percentage} of "
+            f"{metric.name}{also}. That passes only because --max-drop is not set."
+        )
 
 
 def about_devices(devices: Sequence[DeviceResult]) -> Iterator[str]:

@@ -101,8 +101,9 @@ def layer_results(
     results = []
     for layer in layers:
         note, row = notes.get(layer.name), placed.get(layer.name)
-        is_table = layer.op_type.startswith("Gather") and layer.precision == "int8"
-        integer = is_table or (row is not None and row.status == "int8")
+        integer = row is not None and row.status == "int8"
+        if layer.op_type.startswith("Gather"):
+            integer = layer.precision == "int8"
         results.append(
             LayerResult(
                 name=layer.name,
@@ -136,7 +137,7 @@ def float_ops(
     groups: dict[tuple[str, str, bool, bool], list[str]] = defaultdict(list)
     for placed in inspection.rows:
         layer, note = layers.get(placed.name), notes.get(placed.name)
-        if not (layer.integer if layer else placed.status == "int8"):
+        if not (layer.integer if layer else placed.status == "int8" or placed.reason == "constant"):
             weighted, why = bool(layer and layer.weights), note.reason if note else ""
             by_design = bool(layer and layer.precision in _FLOAT_BY_DESIGN and not why)
             groups[placed.op_type, why or placed.reason, weighted, weighted and not by_design].append(

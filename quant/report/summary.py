@@ -16,8 +16,8 @@ _PRECISION_WORDS = {
     "int8": "in INT8",
     "dynamic": "in dynamic INT8",
     "a16": "with 16-bit activations",
-    "w8": "with 8-bit weights only",
-    "w4": "with 4-bit weights only",
+    "w8": "in float with 8-bit weights",
+    "w4": "in float with 4-bit weights",
     "fp16": "in FP16",
     "fp32": "in FP32",
 }
@@ -134,7 +134,7 @@ def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
             (report.worst_device.integer_share, f"under {report.layers.device}"),
             (report.host.integer_share, "in ONNX Runtime here"),
         )
-        if share is not None
+        if share is not None and any(row.precision in ("int8", "dynamic") for row in weighted)
     ]
     yield "Layers", counts + (f"; integer multiply-adds: {', '.join(shares)}" if shares else ""), 2
     by_reason: dict[str, list[FloatOps]] = {}

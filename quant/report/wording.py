@@ -151,4 +151,4 @@ def _limit(limits: Limits, device: DeviceResult) -> str:
     ]
     if held:
         return f"and the limit{'s' * (len(held) > 1)} {' and '.join(held)} held"
-    return f"and nothing is under the {limits.collapse_db:g} dB floor"
+    return f"and no output or slice is under {limits.collapse_db:g} dB, the only limit set"

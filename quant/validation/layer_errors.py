@@ -44,6 +44,11 @@ class Sums:
     ranged_values: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the result in the quantized model
 
+    @property
+    def charged_noise(self) -> float:
+        """A layer that was fitted to cancel earlier error does worse alone, and is not charged for that."""
+        return min(self.own_noise, self.accumulated_noise)
+
 
 @dataclass(frozen=True)
 class Histogram:
@@ -85,9 +90,11 @@ class LayerErrors:
         if self.measured:
             self._run_isolated(quantized)
 
-    def own_result(self, layer: str, sample: int) -> np.ndarray:
-        """What the layer alone gave, as the FP32 model would hold it."""
-        return self._as_reference(self.measured[layer], sample, self._spool["own", sample, layer])
+    def charged_result(self, layer: str, sample: int) -> np.ndarray:
+        """The result that holds `charged_noise`, as the FP32 model would hold it."""
+        sums = self.sums[layer]
+        run = "own" if sums.own_noise <= sums.accumulated_noise else "whole"
+        return self._as_reference(self.measured[layer], sample, self._spool[run, sample, layer])
 
     def histogram(self, layer: Layer) -> Histogram | None:
         match = layer.ranged

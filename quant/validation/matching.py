@@ -27,6 +27,7 @@ _OUTPUT_SCALE = {
 }
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _CLAMPS = ("Relu", "Clip")
+_RESCALING = ("Mul", "DequantizeLinear")  # by scales that may be computed, or gathered, at run time
 _NODES_BETWEEN = 8  # enough for two ops that move data, each with its Q and DQ
 
 
@@ -92,10 +93,10 @@ class Layer:
             return f"w{self.node.attributes.get_int('bits', 4)}"
         if stored is not None and stored.bitwidth == 4:
             return "w4"
-        if (grid := grid_of(writer) or (self.ranged and self.ranged.grid)) and grid.dtype.itemsize == 2:
-            return "a16"
-        if stored is None or fed_by == "DequantizeLinear" or op.startswith("Q") or "Integer" in op:
-            return "int8"
+        has_pairs = self.weight is None or (self.weight.dequantized and fed_by == "DequantizeLinear")
+        if stored is None or has_pairs or op.startswith("Q") or "Integer" in op:
+            grid = grid_of(writer) or (self.result.grid if self.result else None)
+            return "a16" if grid and grid.dtype.itemsize == 2 else "int8"
         if stored.bitwidth == 8:
             reader = _next(self.node)
             return "int8" if op == "Gather" and not (reader and "block_size" in reader.attributes) else "w8"
@@ -234,7 +235,9 @@ class _Matcher:
         plain_end = list(chain)
         while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
             varying = [value for value in after.inputs if value is not None and value not in self._fixed]
-            if after.op_type.endswith("QuantizeLinear") or (len(varying) > 1 and after.op_type != "Mul"):
+            if after.op_type.endswith("QuantizeLinear") or (
+                len(varying) > 1 and after.op_type not in _RESCALING
+            ):
                 break
             chain.append(after)
         if name := self._name(chain[-1].outputs[0]):

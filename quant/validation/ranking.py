@@ -75,7 +75,7 @@ def study_layers(
     """Every layer, with or without weights, worst first: by damage, or by own error with no budget."""
     errors = LayerErrors(quantized, reference, batches, device, workspace)
     noise = {
-        name: min(errors.sums[name].own_noise / errors.sums[name].signal, MAX_DAMAGE)
+        name: min(errors.sums[name].charged_noise / errors.sums[name].signal, MAX_DAMAGE)
         for name in errors.measured
         if errors.sums[name].signal
     }
@@ -139,7 +139,7 @@ def _measure(
         groups = [[errors.measured[name].reference] for name in names]
 
         def swap(tensor: str, _: np.ndarray) -> np.ndarray:
-            return errors.own_result(layer_of[tensor], sample)
+            return errors.charged_result(layer_of[tensor], sample)
 
         rows = probe(frozenset(names)).effects(batches[sample].feed, groups, swap, parts)
         return {name: row if row.size else np.zeros(1) for name, row in zip(names, rows, strict=True)}

@@ -27,6 +27,7 @@ class Weight:
     shape: tuple[int, ...]  # as stored
     dtype: ir.DataType
     on_the_left: bool
+    dequantized: bool  # it reaches the node through a DequantizeLinear
 
     @property
     def is_table(self) -> bool:
@@ -86,9 +87,10 @@ def find_weight(node: ir.Node, fixed: Set[ir.Value]) -> Weight | None:
         return None
     for place in _WEIGHT_INPUTS.get(node.op_type, ()):
         value = node.inputs[place] if place < len(node.inputs) else None
-        stored = _largest_source(value) if value is not None and value in fixed else None
-        if stored is not None:
-            weight = Weight(node, tuple(stored.shape.numpy()), stored.dtype, place == 0)
+        if value is not None and value in fixed and (stored := _largest_source(value)) is not None:
+            weight = Weight(
+                node, tuple(stored.shape.numpy()), stored.dtype, place == 0, _is_dequantized(value)
+            )
             is_index = stored.dtype in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
             return None if weight.is_table and (weight.count < _LEAST_TABLE or is_index) else weight
     return None
@@ -101,6 +103,13 @@ def _largest_source(value: ir.Value) -> ir.TensorProtocol | None:
         return ir.convenience.get_const_tensor(value)
     sources = [found for source in reads(producer) if (found := _largest_source(source)) is not None]
     return max(sources, key=lambda tensor: tensor.size, default=None)
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is None:
+        return False
+    return producer.op_type == "DequantizeLinear" or any(map(_is_dequantized, reads(producer)))
 
 
 def _bodies(node: ir.Node) -> Iterator[ir.Graph]:

@@ -45,6 +45,17 @@ def test_a_range_that_clips_is_blamed_on_the_layer_that_writes_it(tmp_path, stud
     assert worst.histogram.tensor == tensor and worst.histogram.high > 3 * worst.histogram.range_high
 
 
+def test_a_layer_that_cancels_an_earlier_fault_is_not_blamed_for_it(tmp_path, study):
+    text = "(float[n,64] x) => (float[n,64] y) { a = MatMul(x, v)  y = MatMul(a, w) }"
+    quantized, reference = quantized_pair(
+        named(build(text, v=gaussian(0, 64, 64), w=gaussian(1, 64, 64))), tmp_path
+    )
+    change_initializer(quantized, "v_scale", lambda scale: scale / 2)
+    change_initializer(quantized, "w_scale", lambda scale: scale * 2)
+    first, second = study(quantized, reference)
+    assert (first.name, second.own_snr_db < 10) == ("MatMul_a", True) and second.damage < first.damage / 50
+
+
 def test_multiply_adds_are_counted_from_real_shapes(tmp_path, study):
     layers = {layer.name: layer.multiply_adds for layer in study(*quantized_pair(classifier(), tmp_path))}
     assert layers == {

@@ -66,6 +66,17 @@ def test_wrong_preprocessing_gets_both_warnings(tmp_path):
     assert "at chance" in report.warnings[1]
 
 
+def test_a_clear_loss_is_warned_about_unless_a_limit_judges_it(tmp_path):
+    def closeness(sample):
+        return 1 - float(np.abs(sample.outputs[0] - sample.reference[0]).mean()) * 20
+
+    files, data = quantized_pair(classifier(), tmp_path), samples(classifier())
+    free = validate(*files, data, goal=Goal(metric=closeness))
+    assert free.passed and "passes only because --max-drop is not set" in free.warnings[0]
+    limited = validate(*files, data, goal=Goal(metric=closeness, max_drop=0.01))
+    assert not limited.passed and "missed the limit of 0.01" in limited.verdict and limited.warnings == ()
+
+
 def test_with_no_data_the_file_is_run_but_accuracy_is_not_claimed(tmp_path):
     files = quantized_pair(classifier(), tmp_path)
     report = validate(*files)

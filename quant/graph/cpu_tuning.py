@@ -1,4 +1,4 @@
-"""Last touches to a finished model that steer ONNX Runtime's CPU kernels away from two slow paths.
+"""Last touches to a finished model that steer ONNX Runtime's CPU kernels away from slow paths.
 
 They come after quantization because they make the graph less regular, and other runtimes do not need them.
 """
@@ -22,6 +22,8 @@ def tune_for_cpu(model: ir.Model, workspace: Workspace) -> None:
     editor = Editor(model, workspace)
     for norm in editor.nodes("LayerNormalization"):
         _keep_apart_from_residual(editor, norm)
+    for add in editor.nodes("Add"):
+        _keep_apart_from_gelu(editor, add)
     for softmax in editor.nodes("Softmax"):
         _floor_masked_logits(editor, softmax)
 
@@ -35,6 +37,22 @@ def _keep_apart_from_residual(editor: Editor, norm: ir.Node) -> None:
     shape = constant_shape(parameters[-1])
     if is_op(source.producer(), "Add") and rank(source) == 3 and shape is not None and len(shape) == 1:
         editor.set_input(norm, len(parameters), np.asarray(constant(parameters[-1]))[np.newaxis])
+
+
+def _keep_apart_from_gelu(editor: Editor, add: ir.Node) -> None:
+    """Its BiasGelu is also slower than an Add and a Gelu, and is also made only from a 1-D bias."""
+    readers = add.outputs[0].consumers()
+    erfs = [node for reader in readers if is_op(reader, "Div") for node in reader.successors()]
+    if not any(is_op(node, "Erf", "Gelu") for node in (*readers, *erfs)):
+        return
+    for index, bias in enumerate(operands(add)):
+        product = operands(add)[1 - index]
+        if (
+            len(constant_shape(bias) or ()) == 1
+            and is_op(product.producer(), "MatMul")
+            and rank(product) == 3
+        ):
+            editor.set_input(add, index, np.asarray(constant(bias))[np.newaxis])
 
 
 def _floor_masked_logits(editor: Editor, softmax: ir.Node) -> None:

@@ -192,3 +192,17 @@ def test_cpu_tuning_keeps_the_outputs(tmp_path, hidden, opset):
         feed = masked_feeds()[1]
         expected = run_in_onnxruntime(model, feed)[0]
         np.testing.assert_allclose(workspace.session(tuned).run(None, feed)[0], expected, atol=2e-3)
+
+
+def test_cpu_tuning_keeps_a_bias_out_of_gelu(tmp_path):
+    body = """{p = MatMul(x, w) q = Add(b, p) d = Div(q, root) e = Erf(d) a = Add(e, one) m = Mul(q, a)
+        g = Mul(m, half) y = Neg(g)}"""
+    model = build(TOKENS + body, w=gaussian(1, 8, 8), b=gaussian(2, 8), **NUMBERS)
+    with Workspace(threads=1) as workspace:
+        tuned = clean(load(saved(model, tmp_path / "model.onnx"), workspace), workspace, None).model
+        assert "BiasGelu" in ops_after_runtime_fusion(workspace.write(tuned))
+        tune_for_cpu(tuned, workspace)
+        assert ops_after_runtime_fusion(workspace.write(tuned)) == ["MatMul", "Add", "Gelu", "Neg"]
+        feed = random_feed(model)
+        actual = workspace.session(tuned).run(None, feed)
+    np.testing.assert_allclose(actual, run_in_onnxruntime(model, feed), atol=1e-5)

@@ -6,6 +6,7 @@ kernels accumulate, so columns 2j and 2j+1 are the pair that can saturate on x86
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -56,12 +57,12 @@ class Layer:
     def output(self) -> ir.Value:
         return (self.bias_add or self.node).outputs[0]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         assert self.weight.const_value is not None
         return self.weight.const_value.shape.numpy()
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return self.node.attributes.get_int("group", 1) if self.kind == "Conv" else 1
 
@@ -128,27 +129,30 @@ class Layer:
             return data.reshape(-1, data.shape[-1])[picks][None]
         pads, out_sizes = self._geometry(data.shape[2:])
         channels_last = np.moveaxis(data, 1, -1)
-        if np.any(pads):
+        if any(map(any, pads)):
             channels_last = np.pad(channels_last, [(0, 0), *pads, (0, 0)], constant_values=zero)
         image, *corners = np.unravel_index(picks, (len(data), *out_sizes))
         taps = np.unravel_index(np.arange(self.taps), self.shape[2:])
-        steps = zip(corners, taps, self._per_axis("strides"), self._per_axis("dilations"), strict=True)
-        at = [corner[:, None] * stride + tap * dilation for corner, tap, stride, dilation in steps]
+        steps = zip(corners, taps, self._steps, strict=True)
+        at = [corner[:, None] * stride + tap * dilation for corner, tap, (stride, dilation) in steps]
         picked = channels_last[(image[:, None], *at)]  # [picks, taps, channels]
         grouped = picked.reshape(len(picks), self.taps, self.groups, self.shape[1]).transpose(2, 0, 1, 3)
         return grouped.reshape(self.groups, len(picks), self.taps * self.shape[1])
 
-    def _per_axis(self, attribute: str) -> list[int]:
-        return list(self.node.attributes.get_ints(attribute, [1] * (len(self.shape) - 2)))
+    @cached_property
+    def _steps(self) -> list[tuple[int, int]]:
+        """Each spatial axis's stride and dilation."""
+        ones = [1] * (len(self.shape) - 2)
+        strides, dilations = (self.node.attributes.get_ints(name, ones) for name in ("strides", "dilations"))
+        return list(zip(strides, dilations, strict=True))
 
     def _geometry(self, sizes: tuple[int, ...]) -> tuple[list[tuple[int, int]], list[int]]:
         """Each spatial axis's padding and output size."""
         explicit = self.node.attributes.get_ints("pads", [0] * 2 * len(sizes))
         auto_pad = self.node.attributes.get_string("auto_pad", "NOTSET")
         pads, out_sizes = [], []
-        for axis, size in enumerate(sizes):
-            stride = self._per_axis("strides")[axis]
-            reach = (self.shape[2 + axis] - 1) * self._per_axis("dilations")[axis] + 1
+        for axis, (size, (stride, dilation)) in enumerate(zip(sizes, self._steps, strict=True)):
+            reach = (self.shape[2 + axis] - 1) * dilation + 1
             before, after = explicit[axis], explicit[axis + len(sizes)]
             if auto_pad.startswith("SAME"):
                 total = max(0, (math.ceil(size / stride) - 1) * stride + reach - size)

@@ -9,12 +9,12 @@ from quant.planning.network import Network
 from quant.planning.plan import Placement
 
 # For a profile that gives none: an accelerator, on which float work is several times dearer.
-ACCELERATOR = Costs(0.04, 0.01, 0.16, 0.04, 0.01, 0.4, 0.1, 0.2)
+ACCELERATOR = Costs(0.02, 0.005, 0.1, 0.03, 0.005, 0.4, 0.1, 0.4)
 
 
 class Timer:
     def __init__(self, network: Network, costs: Costs) -> None:
-        self._crossing = costs.crossing_element
+        self._costs = costs
         self._sizes: dict[str, int] = {}
         self._nodes: dict[str, tuple[float, float]] = {}  # nanoseconds in float and as integers
         self._reads: dict[str, list[str]] = {}
@@ -29,13 +29,18 @@ class Timer:
             elif op.role != "clamp" and op.gain != "reshapes" and data_inputs(node):
                 self._nodes[name] = size * costs.float_element, size * costs.int_element
 
+    def elementwise(self, size: int, crossings: int = 0) -> float:
+        return size * (self._costs.float_element + crossings * self._costs.crossing_element)
+
     def time(self, placement: Placement) -> float:
         integer: Mapping[str, str] = placement.integer
         total = sum(times[name in integer] for name, times in self._nodes.items())
         quantized = {name for name, _ in placement.quantized if name not in placement.produced}
         in_float = (reads for name, reads in self._reads.items() if name not in integer)
         widened = {name for reads in in_float for name in reads if name in placement.produced}
-        return total + self._crossing * sum(self._sizes.get(name, 0) for name in quantized | widened)
+        return total + self._costs.crossing_element * sum(
+            self._sizes.get(name, 0) for name in quantized | widened
+        )
 
 
 def _layer_times(network: Network, layer: Layer, costs: Costs) -> tuple[float, float]:

@@ -18,7 +18,7 @@ import scipy.linalg
 
 from quant.options import Techniques
 from quant.planning.plan import Weights
-from quant.planning.rounding import WeightFormat, nearest, with_feedback
+from quant.planning.rounding import Factor, WeightFormat, nearest, with_feedback
 from quant.recipe import LayerChoice
 
 _MOST_JUDGED_OUTPUTS = 1024
@@ -37,7 +37,7 @@ class Rows:
 class Evidence:
     """What the samples say about a layer's input. Layers that read the same patches share one."""
 
-    def __init__(self, fit: Rows, held_out: Rows | None, *, centred: bool) -> None:
+    def __init__(self, fit: Rows, held_out: Rows | None, widest: int, *, centred: bool) -> None:
         """`centred` takes the means out, for a layer whose bias can answer for them. Edits the rows."""
         self.fit, self.held_out, self.centred = fit, held_out or fit, centred
         self.mean, self.mean_drift = (
@@ -47,33 +47,44 @@ class Evidence:
             np.subtract(rows.quantized, self.mean, out=rows.quantized)
             np.subtract(rows.drift, self.mean_drift, out=rows.drift)
         self.energy = np.einsum("grk,grk->gk", fit.quantized, fit.quantized)
-        self.order = np.argsort(self.energy.sum(0), kind="stable")
-        """The weakest columns first: they are rounded last, and can absorb the least."""
+        parts = -(-self.energy.shape[1] // widest)
+        self._parts = 1 << (parts - 1).bit_length()
 
     @cached_property
-    def factor(self) -> np.ndarray:
-        """U, with U^T U the damped X^T X for the columns in `order`."""
-        groups, rows, depth = self.fit.quantized.shape
-        factor = np.empty((groups, depth, depth), np.float32).transpose(0, 2, 1)  # each in Fortran order
-        for group, patches in enumerate(self.fit.quantized):
-            energy = self.energy[group, self.order]
-            # The fewer rows there are for each column, the less their correlations are believed.
-            damping = (energy + 0.05 * np.median(energy)) * (0.01 + _DAMP * depth / rows)
-            factor[group] = 0
-            for part in np.array_split(patches, 1 + rows // 2048):
-                scipy.linalg.blas.ssyrk(1.0, part.take(self.order, 1).T, 1.0, factor[group], overwrite_c=True)
-            factor[group][np.diag_indices(depth)] += damping + (1e-7 * energy.max() or 1.0)
-            scipy.linalg.cholesky(factor[group], overwrite_a=True, check_finite=False)
-        return factor
+    def factors(self) -> list[Factor]:
+        """A deep layer's columns are dealt into parts, and correlations between the parts ignored.
+
+        Channels are the fastest axis, so dealing in turn keeps all the taps of a channel together.
+        """
+        dealt = (np.arange(first, self.energy.shape[1], self._parts) for first in range(self._parts))
+        # The weakest columns come first: they are rounded last, and can absorb the least.
+        return [self._factor(part[np.argsort(self.energy.sum(0)[part], kind="stable")]) for part in dealt]
+
+    def _factor(self, columns: np.ndarray) -> Factor:
+        """U, with U^T U the damped X^T X."""
+        patches, energy = self.fit.quantized.take(columns, 2), self.energy[:, columns]
+        covariance = patches.mT @ patches
+        # The fewer rows there are for each column, the less their correlations are believed.
+        damping = 0.01 + _DAMP * len(columns) / patches.shape[1]
+        floor = np.where(energy.any(1), 1e-7 * energy.max(1), 1)[:, None]
+        diagonal = np.arange(len(columns))
+        covariance[:, diagonal, diagonal] += (
+            energy + 0.05 * np.median(energy, 1, keepdims=True)
+        ) * damping + floor
+        for matrix in covariance:  # in place: the transpose is the same matrix in Fortran order
+            scipy.linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)
+        return Factor(columns, covariance.mT)
 
     def correction(self, matrix: np.ndarray) -> np.ndarray:
         result = np.empty_like(matrix)
         for group, weights in enumerate(matrix):
             cross = np.linalg.multi_dot([weights, self.fit.drift[group].T, self.fit.quantized[group]])
-            solved = scipy.linalg.cho_solve(
-                (self.factor[group], False), cross.take(self.order, 1).T, overwrite_b=True, check_finite=False
-            )
-            result[group] = solved.T.take(np.argsort(self.order), 1)
+            for columns, upper in self.factors:
+                part = cross.take(columns, 1).T
+                solved = scipy.linalg.cho_solve(
+                    (upper[group], False), part, overwrite_b=True, check_finite=False
+                )
+                result[group][:, columns] = solved.T
         return result
 
 
@@ -90,7 +101,8 @@ def fit_layer(
         return missing - held_out.quantized @ change.mT
 
     target, rate = matrix, given.refit or 0.0
-    if (allowed.refit and given.refit is None and missing.any()) or rate:
+    has_rows_enough = evidence.fit.drift.shape[1] >= matrix.shape[2]
+    if (allowed.refit and given.refit is None and has_rows_enough and missing.any()) or rate:
         correction = evidence.correction(matrix)
         if given.refit is None:
             gained = held_out.quantized @ correction[:, judged].mT
@@ -103,14 +115,13 @@ def fit_layer(
     weights = nearest(target, form, evidence.energy)
     rounding, left = given.rounding or "nearest", residual(weights)
     if given.rounding == "feedback" or (given.rounding is None and allowed.error_feedback):
-        fed = with_feedback(target, weights, form, evidence.factor, evidence.order)
+        fed = with_feedback(target, weights, form, evidence.factors)
         fed_left = residual(fed)
         if given.rounding or np.vdot(fed_left, fed_left) < np.vdot(left, left):
             weights, rounding, left = fed, "feedback", fed_left
 
-    shift = (
-        evidence.mean_drift @ matrix.mT + evidence.mean @ (matrix - weights.real()).mT
-    )  # [groups, 1, outputs]
+    # [groups, 1, outputs]
+    shift = (evidence.mean + evidence.mean_drift) @ matrix.mT - evidence.mean @ weights.real().mT
     corrects = given.bias_correction
     if corrects is None:
         mean_left = left.mean(1, keepdims=True)

@@ -14,6 +14,7 @@ from quant.graph.shapes import observe
 from quant.graph.workspace import Workspace
 from quant.ops.layers import Layer, name_of
 from quant.options import STATIC, LayerPrecision
+from quant.planning.costs import Timer
 from quant.planning.equalization import equalize
 from quant.planning.grids import GridMaker
 from quant.planning.half import place_half
@@ -199,7 +200,8 @@ class Planner:
         if not rounded or not (recipe.allowed.equalization or recipe.allowed.smoothing or recipe.rescaling):
             return
         frozen = {*self.request.excluded, *(name for name, decided in plan.layers.items() if decided.exact)}
-        done = equalize(self._network, plan.placement, rounded, statistics, recipe, frozen)
+        timer = Timer(self._network, self.request.costs)
+        done = equalize(self._network, plan.placement, rounded, statistics, recipe, frozen, timer)
         plan.rescaling = done.choices
         self._in_float |= done.new_nodes
         for name, table in plan.tables.items():

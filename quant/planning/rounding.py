@@ -8,7 +8,9 @@ from the last column to the first, each is rounded after adding the errors alrea
 This is GPTQ, in a form that takes one Cholesky factorisation and no inverse.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,13 @@ from quant.planning.plan import Weights, spread
 
 _PAIR_LIMIT = 128
 _PANEL = 48
+
+
+class Factor(NamedTuple):
+    """U for some of the columns."""
+
+    columns: np.ndarray
+    upper: np.ndarray  # [groups, columns, columns]
 
 
 @dataclass(frozen=True)
@@ -51,38 +60,39 @@ def nearest(matrix: np.ndarray, form: WeightFormat, column_energy: np.ndarray | 
 
 
 def with_feedback(
-    matrix: np.ndarray, start: Weights, form: WeightFormat, factor: np.ndarray, order: np.ndarray
+    matrix: np.ndarray, start: Weights, form: WeightFormat, factors: Sequence[Factor]
 ) -> Weights:
-    """Round again with the scales of `start`. `factor` [groups, depth, depth] is U for the columns in `order`."""
-    groups, _, depth = matrix.shape
-    pending = np.ascontiguousarray(
-        matrix.transpose(0, 2, 1)[:, order]
-    )  # [groups, depth, outputs]; then errors
-    values = np.empty(pending.shape, np.int8)
+    """Round again with the scales of `start`. Errors are fed on within each factor's columns."""
+    groups, outputs, depth = matrix.shape
+    values = np.zeros((depth + 1, groups, outputs), np.int8)  # a partner not yet rounded counts as zero
     scales = np.ascontiguousarray(start.scale.transpose(2, 0, 1))  # [blocks, groups, outputs]
     zero_points = None if start.zero_point is None else start.zero_point.transpose(2, 0, 1).astype(np.float32)
-    pivots = np.diagonal(factor, axis1=1, axis2=2)[..., None]
-    position = np.argsort(order)
-    partners = [int(position[column ^ 1]) if column ^ 1 < depth else -1 for column in order]
-    for end in range(depth, 0, -_PANEL):
-        begin = max(0, end - _PANEL)
-        ratios = factor[:, begin:end, begin:] / pivots[:, begin:end]
-        targets = pending[:, begin:end] + ratios[..., end - begin :] @ pending[:, end:]
-        for k in range(end - 1, begin - 1, -1):
-            block = order[k] // form.block_size if form.block_size else 0
-            wanted = (ratios[:, None, k - begin, k + 1 - begin : end - begin] @ pending[:, k + 1 : end])[:, 0]
-            wanted += targets[:, k - begin]
-            wanted /= scales[block]
-            low, high = (-127, 127) if zero_points is None else (-zero_points[block], 15 - zero_points[block])
-            if form.pair_limit and partners[k] > k:
-                partner = values[:, partners[k]].astype(np.float32)
-                np.minimum(wanted, _PAIR_LIMIT - partner, out=wanted)
-                np.maximum(wanted, -_PAIR_LIMIT - partner, out=wanted)
-            np.maximum(np.minimum(np.rint(wanted, out=wanted), high, out=wanted), low, out=wanted)
-            values[:, k] = wanted
-            wanted *= scales[block]
-            pending[:, k] -= wanted
-    return replace(start, values=values[:, position].transpose(0, 2, 1))
+
+    def round_column(column: int, wanted: np.ndarray) -> np.ndarray:
+        block = column // form.block_size if form.block_size else 0
+        np.rint(np.divide(wanted, scales[block], out=wanted), out=wanted)
+        low, high = (-127, 127) if zero_points is None else (-zero_points[block], 15 - zero_points[block])
+        np.maximum(np.minimum(wanted, high, out=wanted), low, out=wanted)
+        if form.pair_limit:
+            partner = values[column ^ 1]
+            wanted += partner
+            np.maximum(np.minimum(wanted, _PAIR_LIMIT, out=wanted), -_PAIR_LIMIT, out=wanted)
+            wanted -= partner
+        values[column] = wanted
+        return np.multiply(wanted, scales[block], out=wanted)
+
+    for columns, upper in factors:
+        # [groups, columns, outputs]: the weights, each replaced by its error once it is rounded
+        pending = np.ascontiguousarray(matrix.take(columns, 2).mT)
+        pivots = np.diagonal(upper, axis1=1, axis2=2)[..., None]
+        for end in range(len(columns), 0, -_PANEL):
+            begin = max(0, end - _PANEL)
+            ratios = np.divide(upper[:, begin:end, begin:], pivots[:, begin:end], order="C")
+            targets = pending[:, begin:end] + ratios[..., end - begin :] @ pending[:, end:]
+            for k in range(end - 1, begin - 1, -1):
+                fed = ratios[:, None, k - begin, k + 1 - begin : end - begin] @ pending[:, k + 1 : end]
+                pending[:, k] -= round_column(int(columns[k]), fed[:, 0] + targets[:, k - begin])
+    return replace(start, values=np.ascontiguousarray(values[:depth].transpose(1, 2, 0)))
 
 
 def _limits(weights: Weights, depth: int) -> tuple[np.ndarray | int, np.ndarray | int]:

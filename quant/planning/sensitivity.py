@@ -24,10 +24,12 @@ from quant.validation.probe import Probe
 # The probes together cost about this many multiply-adds, on 1 to 4 samples.
 _PROBE_MACS = float(os.environ.get("X_PROBE", 1.5e11))
 
-# Output noise, relative to the signal, below which nothing is gained; and the least share of it
-# that a move must remove.
+# Output noise, relative to the signal, below which nothing is gained.
 _QUIET = 1e-4
-_LEAST_GAIN = float(os.environ.get("X_GAIN", 0.03))
+
+# The share of the noise that a move must remove: at least, and for each share of the time and of the
+# multiply-adds that it gives up.
+_LEAST_GAIN, _NOISE_FOR_TIME, _NOISE_FOR_MACS = 0.02, float(os.environ.get("X_RATE", 8)), 0.5
 _CANDIDATES = 10
 
 Replace = Callable[[Collection[str]], Placement]
@@ -67,11 +69,14 @@ def choose_float_layers(
             if move_macs > spare_macs or not all(name in movable for name in move):
                 continue
             new_noise, new_time = outcome([*reasons, *move])
-            price = max(new_time - time, 0) / (allowed_time - first_time + 1) + move_macs / spare_macs + 0.02
-            worth = (noise - new_noise) / price
-            is_wanted = (
-                noise - new_noise > _LEAST_GAIN * noise * min(1, 4 * price) and new_time <= allowed_time
+            gained, slowed = (noise - new_noise) / noise, (new_time - time) / first_time
+            price = (
+                _NOISE_FOR_TIME * max(slowed, 0)
+                + _NOISE_FOR_MACS * move_macs / network.total_macs
+                + _LEAST_GAIN
             )
+            worth = gained / price
+            is_wanted = worth > 1 and new_time <= allowed_time
             if is_wanted and (best is None or worth > best[0]):
                 best = worth, move, new_noise, new_time, move_macs
         if best is None:

@@ -105,7 +105,7 @@ class Stream:
         return [node for node in self._reads if node in found]
 
     def _extract(self, stage: Sequence[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-        constants = list(dict.fromkeys(v for node in stage for v in self._reads[node] if is_constant(v)))
+        constants = list(dict.fromkeys(v for node in stage for v in _reads(node) if is_constant(v)))
         view = ir.GraphView(
             inputs,
             outputs,

@@ -6,6 +6,7 @@ Each layer is fitted on what the already quantized layers before it really give 
 import itertools
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -26,15 +27,15 @@ from quant.progress import track
 from quant.recipe import Recipe
 
 # Samples are carried while they cost less than this many multiply-adds, within these counts.
-_SWEEP_MACS = float(os.environ.get("X_MACS", 6e11))
-_FEWEST_SAMPLES, _MOST_SAMPLES = 32, 128
+_SWEEP_MACS = float(os.environ.get("X_MACS", 2e11))
+_FEWEST_SAMPLES, _MOST_SAMPLES = 32, 64
 
 # A layer is fitted on about this many patches for each of its columns, within a memory budget.
-_ROWS_PER_COLUMN = int(os.environ.get("X_ROWS", 8))
-_FEWEST_ROWS, _MOST_ELEMENTS = 8192, 16 << 20
+_ROWS_PER_COLUMN = int(os.environ.get("X_ROWS", 4))
+_FEWEST_ROWS, _MOST_ELEMENTS = 6144, 12 << 20
 
-# Past this many columns the covariance matrix alone would take over a gigabyte.
-_DEEPEST = 16384
+# The most columns whose correlations are used together. Coarser weights have more to gain from them.
+_WIDEST, _WIDEST_FOR_4_BITS = int(os.environ.get("X_WIDE", 1536)), 4096
 
 
 def weight_format(plan: Plan, layer: Layer, block_size: int) -> WeightFormat:
@@ -92,7 +93,7 @@ class _Sweep:
         def feeds() -> Iterator[dict[str, np.ndarray]]:
             for self.fit_count, batch in enumerate(itertools.islice(data.fit, most), 1):
                 yield batch.feed
-            yield from (batch.feed for batch in itertools.islice(data.select or (), most // 6))
+            yield from (batch.feed for batch in itertools.islice(data.select or (), most // 8))
 
         self.twin = Network(network.model.clone(), network.shapes, network.device, network.workspace)
         for layer in self.twin.layers.values():
@@ -112,7 +113,7 @@ class _Sweep:
     def fit(self, layer: Layer) -> None:
         plan, block_size = self.plan, self.recipe.options.block_size
         depth = np.prod(layer.shape) // layer.shape[layer.weight_axis]
-        evidence = self._evidence(layer, int(depth)) if layer.is_regular and depth <= _DEEPEST else None
+        evidence = self._evidence(layer, int(depth)) if layer.is_regular else None
         if evidence is None:
             round_layer(plan, layer, block_size)
         else:
@@ -146,10 +147,12 @@ class _Sweep:
             source, grid = input_of(_producer(source), 0), self.plan.grids[name_of(layer.data), precision]
         rows = min(max(_ROWS_PER_COLUMN * depth, _FEWEST_ROWS), _MOST_ELEMENTS // (depth * layer.groups))
         per_sample = -(-max(rows, 256) // self.fit_count)
-        exact = self._patches(layer, self.float.advance(layer.data), per_sample, 0)
-        noisy = self._patches(
-            layer, self.quantized.advance(source), per_sample, grid.zero_point if grid else 0
-        )
+        with ThreadPoolExecutor(1 if self.plan.network.workspace.threads == 1 else 2) as pool:
+            exact, noisy = pool.map(
+                lambda inputs, zero: self._patches(layer, inputs, per_sample, zero),
+                (self.float.advance(layer.data), self.quantized.advance(source)),
+                (0, grid.zero_point if grid else 0),
+            )
         parts = []
         for drift, stored in zip(exact, noisy, strict=True):
             if drift.shape != stored.shape or not np.isfinite(drift.sum()):
@@ -159,7 +162,8 @@ class _Sweep:
         fit, held_out = parts
         if fit.drift.shape[1] < 2:
             return None
-        self.last = key, Evidence(fit, held_out if held_out.drift.size else None, centred=has_bias)
+        widest = _WIDEST_FOR_4_BITS if precision == "w4" else _WIDEST
+        self.last = key, Evidence(fit, held_out if held_out.drift.size else None, widest, centred=has_bias)
         return self.last[1]
 
     def _patches(

@@ -8,6 +8,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from quant.graph.values import is_op
 from quant.ops.layers import Layer, input_of
 from quant.planning.network import Network
 from quant.planning.plan import Weights, spread
@@ -36,6 +37,9 @@ class StandardBlocks:
         )
         node.replace_input_with(1, weight)
         node.attributes.pop("transB", None)
+        # Nor does it fuse a product whose input comes straight from a DequantizeLinear.
+        if is_op(layer.data.producer(), "DequantizeLinear"):
+            node.replace_input_with(0, editor.before(node, "Sum", [layer.data], "in_float"))
 
     def write_lookup(self, gather: ir.Node, weights: Weights) -> ir.Value:
         """The rows that `gather` reads."""
@@ -69,7 +73,7 @@ class PackedBlocks:
             editor.take_over(node.outputs[0], output)
 
     def write_lookup(self, gather: ir.Node, weights: Weights) -> ir.Value:
-        """The rows that `gather` reads. The table is stored as a product's weights are, so that both can share it."""
+        """The rows that `gather` reads. The table lies as a product's weights do, so both can share it."""
         editor, (_, count, depth) = self._editor, weights.values.shape
         stored, *parameters = self._parts(input_of(gather, 0), weights)
         by_row = editor.shared(np.array([count, -1], np.int64), "shape")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.graph.values import constant, is_op
-from quant.ops.layers import name_of
+from quant.ops.layers import input_of, name_of
 from quant.planning.half import half_inputs
 from quant.planning.network import Network
 
@@ -21,8 +21,7 @@ def write_half(network: Network, nodes: Collection[ir.Node]) -> None:
     narrowed = {value: value for value in results}
     for node, indices in slots.items():
         for index in indices:
-            value = node.inputs[index]
-            assert value is not None
+            value = input_of(node, index)
             if value not in narrowed:
                 narrowed[value] = _narrow(network, value)
             node.replace_input_with(index, narrowed[value])
@@ -44,6 +43,9 @@ def write_half(network: Network, nodes: Collection[ir.Node]) -> None:
             widened = editor.after(value, "Cast", [value], f"{value.name}_float", to=_FLOAT)
         for node, index in in_float:
             node.replace_input_with(index, widened)
+    for node in slots:  # the Casts at the outputs of a model whose interface is FP16
+        if is_op(node, "Cast") and node.outputs[0].dtype == _HALF:
+            editor.take_over(input_of(node, 0), node.outputs[0])
 
 
 def _narrow(network: Network, value: ir.Value) -> ir.Value:

@@ -98,8 +98,8 @@ def _splice(network: Network, node: ir.Node, attribute: str, written: ir.Model) 
             new.inputs.remove(value)
     for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
         after.type, after.shape = before.type, before.shape
-    own = {item.name for inner in old.all_nodes() for item in (inner, *inner.outputs)}
-    added = [item for inner in new.all_nodes() for item in (inner, *inner.outputs) if item.name not in own]
+    own = {item.name for item in _named(old)}
+    added = [item for item in _named(new) if item.name not in own]
     constants = [value for graph in (new, *new.subgraphs()) for value in graph.initializers.values()]
     for item in (*added, *constants):
         if item.name:
@@ -109,3 +109,8 @@ def _splice(network: Network, node: ir.Node, attribute: str, written: ir.Model) 
     network.model.opset_imports.update(written.opset_imports)
     new.name = old.name
     node.attributes[attribute] = ir.AttrGraph(attribute, new)
+
+
+def _named(graph: ir.Graph) -> list[ir.Node | ir.Value]:
+    nodes = list(graph.all_nodes())
+    return [*nodes, *(value for node in nodes for value in node.outputs)]

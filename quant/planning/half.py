@@ -5,7 +5,7 @@ those. A mask or an epsilon may act on no sample, so such constants are also fol
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -30,6 +30,7 @@ _HEAVY_WEIGHTS = 2048
 
 _SEEN = "values outside FP16's range on the calibration data"
 _CONSTANT = "a constant outside FP16's range"
+_COUNTS = "counts, which FP16 holds exactly only up to 2048"
 _UNCHECKED = "results that can overflow FP16, and no data to check them on"
 
 _MAY_OVERFLOW = (
@@ -53,7 +54,8 @@ def place_half(
     if not layers and not is_whole:
         return
     in_layers = {node for layer in layers for node in (layer.node, layer.bias_add) if node is not None}
-    free = _free_nodes(network, excluded)
+    counting = _counting_nodes(network)
+    free = _free_nodes(network, excluded) - counting
     wanted = in_layers | (free if is_whole else _between(network, in_layers, free))
     hazards = _hazards(network, wanted, statistics)
     unsafe = {
@@ -61,6 +63,7 @@ def place_half(
         for node in network.graph
         if node in wanted and (reason := next(filter(None, map(hazards.get, _floats(node))), None))
     }
+    unsafe |= {layer.node: _COUNTS for layer in layers if layer.node in counting}
     for layer in layers:
         if layer.node in unsafe:
             plan.layers[layer.name] = LayerPlan("fp32", f"it has {unsafe[layer.node]}", exact=True)
@@ -87,7 +90,7 @@ def half_inputs(node: ir.Node, network: Network) -> tuple[int, ...]:
 
 
 def _formals(
-    values: Iterable[ir.Value | None], formals: list[onnx.defs.OpSchema.FormalParameter]
+    values: Iterable[ir.Value | None], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
 ) -> dict[int, onnx.defs.OpSchema.FormalParameter]:
     """What the schema says about each float32 value. The last parameter may repeat."""
     return {
@@ -105,27 +108,35 @@ def _is_lookup(node: ir.Node) -> bool:
     return is_op(node, "Gather") and is_constant(node.inputs[0])
 
 
-def _free_nodes(network: Network, excluded: Collection[str]) -> set[ir.Node]:
-    """The nodes outside layers that could compute in FP16.
-
-    Not those that work on sizes, positions and masks alone: FP16 counts exactly only up to 2048.
-    """
-    in_layers = {node for layer in network.layers.values() for node in (layer.node, layer.bias_add)}
-    counting: set[ir.Value] = set()
+def _counting_nodes(network: Network) -> set[ir.Node]:
+    """The nodes that work on sizes, positions and masks alone."""
+    found: set[ir.Node] = set()
 
     def counts(value: ir.Value) -> bool:
         is_whole = isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point()
-        return is_whole or is_constant(value) or value in counting
+        return is_whole or is_constant(value) or value.producer() in found
 
-    free = set()
     for node in network.graph:
-        if node in in_layers or node.domain or any(subgraphs(node)) or is_op(node, "Shape", "Size"):
-            continue
-        if not _is_lookup(node) and all(map(counts, operands(node))):
-            counting.update(node.outputs)
-        elif node.name not in excluded and network.device.runs(node.op_type, "fp16"):
-            free.add(node)
-    return {node for node in free if half_inputs(node, network)}
+        # Weights make data of them, unless they only give each count its frequencies.
+        layer = network.layers.get(name_of(node))
+        has_weights = _is_lookup(node) or (layer is not None and layer.shape[:-1] != (1,))
+        if not has_weights and not any(subgraphs(node)) and all(map(counts, operands(node))):
+            found.add(node)
+    return found
+
+
+def _free_nodes(network: Network, excluded: Collection[str]) -> set[ir.Node]:
+    """The nodes outside layers that have an FP16 form on the device."""
+    in_layers = {node for layer in network.layers.values() for node in (layer.node, layer.bias_add)}
+    return {
+        node
+        for node in network.graph
+        if node not in in_layers
+        and node.name not in excluded
+        and not is_op(node, "Shape", "Size")
+        and network.device.runs(node.op_type, "fp16")
+        and half_inputs(node, network)
+    }
 
 
 def _between(network: Network, in_layers: set[ir.Node], free: set[ir.Node]) -> set[ir.Node]:
@@ -192,7 +203,7 @@ def _carries(node: ir.Node, value: ir.Value) -> bool:
 
 
 def _worth_casting(network: Network, half: set[ir.Node]) -> set[ir.Node]:
-    """Drop the islands that hold neither weights nor a product: their Casts would cost more than they save."""
+    """Drop the islands with neither weights nor a product, whose Casts would cost more than they save."""
     islands = DisjointSet(half)
     for node in half:
         for value in _floats(node):

@@ -28,7 +28,7 @@ def _in_brief(device: Device) -> str:
 
 
 def _in_full(device: Device) -> str:
-    arithmetic = ", ".join(f"{key} {value}" for key, value in dataclasses.asdict(device.arithmetic).items())
+    arithmetic = ", ".join(f"{key}={value}" for key, value in dataclasses.asdict(device.arithmetic).items())
     sections: dict[str, Iterable[str]] = {
         device.name: [device.description or "(no description)"],
         "Verified": [device.verification.label],
@@ -111,7 +111,9 @@ def _ops(device: Device) -> Iterator[str]:
 def _entry(label: str, lines: Iterable[str]) -> str:
     """The lines in a column beside their label, or nothing if there are none."""
     wrapped = [
-        part for line in lines for part in textwrap.wrap(line, _WIDTH - _INDENT, subsequent_indent="  ")
+        part
+        for line in lines
+        for part in textwrap.wrap(line, _WIDTH - _INDENT, subsequent_indent="  ", break_on_hyphens=False)
     ]
     margins = [f"{label} ".ljust(_INDENT), *[" " * _INDENT] * len(wrapped)]
     return "\n".join(margin + part for margin, part in zip(margins, wrapped, strict=False))

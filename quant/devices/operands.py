@@ -161,7 +161,7 @@ def _quantized_output(node: ir.Node) -> Quantized | None:
 
 def _folded(value: ir.Value | None) -> np.ndarray | None:
     """A constant, also behind the Transpose by which a tied layer reads a table."""
-    node = value and value.producer()
+    node = value.producer() if value is not None else None
     if node is None or node.op_type != "Transpose":
         return constant(value)
     array = constant(node.inputs[0])

@@ -128,17 +128,12 @@ class Compiler:
         return Step(label, node.reads, outputs, build(context, node))
 
     def _schedule(self, steps: dict[Node, Step | None], outputs: Sequence[str]) -> list[Step]:
-        """Our steps and the float ops take turns, each going as far as it can, so that runs are few."""
-        turns: dict[int, list[Node]] = defaultdict(list)  # odd turns are ONNX Runtime's
-        made_in: dict[str, int] = {}
+        turn_of = _take_turns(steps)
+        turns: dict[int, list[Node]] = defaultdict(list)
         last_read: dict[str, int] = defaultdict(int)
         for node, step in steps.items():
-            reads = step.inputs if step else node.reads
-            turn = max((made_in.get(name, 0) for name in reads), default=0)
-            turn += turn % 2 != (step is None)
-            turns[turn].append(node)
-            made_in.update(dict.fromkeys(node.outputs, turn))
-            for name in reads:
+            turns[turn := turn_of[node]].append(node)
+            for name in step.inputs if step else node.reads:
                 last_read[name] = max(last_read[name], turn)
         threads = min(self._context.threads, max(_SMALLEST_POOL, 2 * _POOL_THREADS // (len(turns) + 1)))
         scheduled: list[Step] = []
@@ -194,3 +189,25 @@ class Compiler:
             return results if len(node.outputs) + len(inner) > 1 else results[0]
 
         return Step(node.label, node.reads, (*node.outputs, *inner), run)
+
+
+def _take_turns(steps: dict[Node, Step | None]) -> dict[Node, int]:
+    """Our steps get the even turns and the float ops the odd ones.
+
+    Each turn goes as far as it can, so that runs of float ops are few. Then a float op that only other
+    float ops read joins the first of them, so that ONNX Runtime sees the patterns that it fuses whole.
+    """
+    turn_of: dict[Node, int] = {}
+    made_in: dict[str, int] = {}
+    for node, step in steps.items():
+        turn = max((made_in.get(name, 0) for name in (step.inputs if step else node.reads)), default=0)
+        turn_of[node] = turn + (turn % 2 != (step is None))
+        made_in.update(dict.fromkeys(node.outputs, turn_of[node]))
+    read_in: dict[str, list[int]] = defaultdict(list)
+    for node, step in reversed(steps.items()):
+        readers = [turn for name in node.outputs for turn in read_in[name]]
+        if step is None and readers and all(turn % 2 for turn in readers):
+            turn_of[node] = min(readers)
+        for name in step.inputs if step else node.reads:
+            read_in[name].append(turn_of[node])
+    return turn_of

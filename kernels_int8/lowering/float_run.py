@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, TypeProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from kernels_int8.errors import ModelError
+from kernels_int8.lowering.blocked_layout import with_blocked_inputs
 from kernels_int8.lowering.graph import Graph, Node, fits
 
 _FAILURES = (
@@ -48,7 +49,7 @@ class FloatRun:
         fixed = [name for name in dict.fromkeys([*reads, *outputs]) if graph.is_fixed(name)]
         self.inputs = [name for name in reads if not graph.is_fixed(name)]
         self.outputs = list(outputs)
-        nodes = [*graph.live(fixed), *nodes]
+        nodes = [*graph.live(fixed), *with_blocked_inputs(graph, nodes, self.inputs)]
         constants = dict.fromkeys(name for node in nodes for name in node.reads if name in graph.constants)
         # Weights dequantized once are faster, but weights in blocks belong to models too large for that.
         self._folds_weights = not (graph.fusion.onnxruntime or any(n.attribute("block_size") for n in nodes))
@@ -100,12 +101,12 @@ class FloatRun:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        folder = str(self._graph.store.folder)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if self._graph.fusion.weight_only_matmul == "float":
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if self._folds_weights:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
+        folder = str(self._graph.store.folder)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         with self._lock:
             self._session = self._session or ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False

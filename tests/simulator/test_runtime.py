@@ -149,6 +149,16 @@ def test_a_sequence_passes_through_a_loop():
     np.testing.assert_array_equal(simulate(model, feed)[0], run_in_onnxruntime(model, feed)[0])
 
 
+@pytest.mark.parametrize("order", ["skip, main", "main, skip"])
+@pytest.mark.parametrize("skip", ["Conv(x, other)", "Identity(early)"])
+def test_float_layers_around_integer_ones_round_as_in_the_whole_model(skip, order):
+    body = f"""e = Conv(x, wf) early = Relu(e) skip = {skip} a = QDQ(early, s2, z0)
+        c = Sigmoid(a) g = QDQ(c, sp, z0) main = Conv(g, second, bf) y = Add({order})"""
+    constants = {"wf": gaussian(1, 32, 4, 3, 3), "second": gaussian(2, 32, 32, 1, 1), "bf": gaussian(3, 32)}
+    model = graph(body, other=gaussian(4, 32, 4, 3, 3), **constants)
+    np.testing.assert_array_equal(simulate(model, FEED)[0], run_in_onnxruntime(model, FEED)[0])
+
+
 def test_out_of_date_shapes_are_ignored():
     model = graph(X + "y = Tanh(a)", ("N", 4))
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, [1, 4]))

@@ -73,7 +73,7 @@ def _against_noise(report: Report, original_names: Mapping[str, str]) -> Iterato
         subject = "This layer does" if len(chosen) == 1 else f"These {len(chosen)} layers do"
         yield Advice(
             " ".join(f"--exclude{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}" for name in names),
-            f"{subject} {say.percent(share)} of the damage, with {say.percent(compute)} of the multiply-adds.",
+            f"{subject} {say.percent(share)} of the damage, with {say.percent(compute)} of the compute.",
         )
     if not device.passed and report.limits.min_snr_db is None and report.limits.max_drop is None:
         yield Advice(

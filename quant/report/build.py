@@ -59,7 +59,7 @@ class _Effort:
 
 _EFFORTS = {
     "fast": _Effort(1, 0, 1, 0.3),
-    "full": _Effort(2, 24, 2, 0.8),
+    "full": _Effort(2, 24, 1, 0.8),
     "thorough": _Effort(4, 150, 4, 3.0),
 }
 _SIDE_BY_SIDE_BYTES = 1 << 30  # a larger FP32 model is timed before the quantized one, not in turn with it

@@ -126,6 +126,7 @@ class LayerResult:
     op_type: str
     position: int
     weights: int
+    weight_bits: int | None
     precision: str
     integer: bool
     reason: str

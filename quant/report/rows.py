@@ -1,6 +1,7 @@
 """Turn measurements into the report's records."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,7 @@ def layer_results(
                 op_type=layer.op_type,
                 position=layer.position,
                 weights=layer.weights,
+                weight_bits=layer.weight_bits,
                 precision=layer.precision,
                 integer=integer,
                 reason=(note and note.reason) or (row.reason if row and not integer else ""),
@@ -140,9 +142,10 @@ def float_ops(
         if not (layer.integer if layer else placed.status == "int8" or placed.reason == "constant"):
             weighted, why = bool(layer and layer.weights), note.reason if note else ""
             by_design = bool(layer and layer.precision in _FLOAT_BY_DESIGN and not why)
-            groups[placed.op_type, why or placed.reason, weighted, weighted and not by_design].append(
-                placed.name
-            )
+            reason = why or re.sub(
+                r"(?<=input) '.*'(?= )", "", placed.reason
+            )  # alike but for a tensor's name
+            groups[placed.op_type, reason, weighted, weighted and not by_design].append(placed.name)
     found = []
     for (op_type, reason, weighted, fallback), names in groups.items():
         shares = [share for name in names if weighted and (share := layers[name].compute_share) is not None]

@@ -16,8 +16,8 @@ _PRECISION_WORDS = {
     "int8": "in INT8",
     "dynamic": "in dynamic INT8",
     "a16": "with 16-bit activations",
-    "w8": "in float with 8-bit weights",
-    "w4": "in float with 4-bit weights",
+    "w8": "with 8-bit weights only",
+    "w4": "with 4-bit weights only",
     "fp16": "in FP16",
     "fp32": "in FP32",
 }
@@ -71,14 +71,19 @@ def _size_and_speed(report: Report) -> str:
 
 
 def _device_table(devices: Sequence[DeviceResult]) -> list[str]:
-    rows = [["Device", *(metric.name for metric in devices[0].metrics[:1]), "worst SNR", "result", "profile"]]
+    rows = [["Device", *(metric.name for metric in devices[0].metrics[:1]), "worst SNR", "", "profile"]]
     for device in devices:
         figures = [say.figure(found, found.quantized) for found in device.metrics[:1]]
         result = "pass" if device.passed else "FAIL"
         rows.append([device.name, *figures, say.snr(device.worst_snr_db), result, device.verification_label])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths[0] = max(widths[0], _INDENT - 2)
-    return [_plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+    lines = []
+    for *cells, label in rows:
+        start = _plain("".join(f"{cell:{width}}  " for cell, width in zip(cells, widths, strict=False)))
+        first, *rest = textwrap.wrap(_plain(label), max(_WIDTH - len(start), 30))
+        lines += [start + first, *(" " * len(start) + line for line in rest)]
+    return lines
 
 
 def _events(devices: Sequence[DeviceResult]) -> Iterator[tuple[str, str, int]]:

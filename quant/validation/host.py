@@ -100,7 +100,7 @@ def read_back(path: Path, feed: Feed | None, workspace: Workspace) -> tuple[Any,
 
 
 def time_rounds(sessions: Sequence[Any], feeds: Sequence[Feed], seconds: float) -> np.ndarray:
-    """Seconds per feed, [rounds, sessions]. The sessions take turns, so that they share any disturbance."""
+    """Seconds per feed, [rounds, sessions]. The sessions are warm, and take turns to share any noise."""
     rounds: list[list[float]] = []
 
     def timed(session: Any) -> float:
@@ -110,9 +110,9 @@ def time_rounds(sessions: Sequence[Any], feeds: Sequence[Feed], seconds: float) 
         return time.perf_counter() - start
 
     with runtime_errors("ONNX Runtime cannot run it"):
-        while len(rounds) <= _LEAST_ROUNDS or (np.sum(rounds) < seconds and len(rounds) < _MOST_ROUNDS):
+        while len(rounds) < _LEAST_ROUNDS or (np.sum(rounds) < seconds and len(rounds) < _MOST_ROUNDS):
             rounds.append([timed(session) for session in sessions])
-    return np.array(rounds[1:]) / len(feeds)
+    return np.array(rounds) / len(feeds)
 
 
 def timing(reference: np.ndarray, quantized: np.ndarray) -> Timing:

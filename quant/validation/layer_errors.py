@@ -118,9 +118,15 @@ class LayerErrors:
         names = [
             str((layer.result.value if layer.result else layer.node.outputs[0]).name) for layer in layers
         ]
+        unmatched = [m.reference for layer in layers if (m := layer.ranged) and not m.in_reference]
+        wanted = list(dict.fromkeys(names + unmatched))
         simulator = Simulator(self._workspace.write(quantized), self._device, threads=self._workspace.threads)
         for sample, batch in enumerate(self._batches):
-            for layer, result in zip(layers, simulator.run(names, batch.feed), strict=True):
+            results = dict(zip(wanted, simulator.run(wanted, batch.feed), strict=True))
+            for name in dict.fromkeys(unmatched):
+                self._spool["fp32", sample, name] = results[name]
+            for layer, name in zip(layers, names, strict=True):
+                result = results[name]
                 self._spool["whole", sample, layer.name] = result
                 sums = self.sums[layer.name]
                 sums.shapes.append(result.shape)
@@ -133,7 +139,7 @@ class LayerErrors:
             match.reference: 4 * max(map(math.prod, self.sums[layer.name].shapes))
             for layer in self.layers
             for match in (layer.ranged, layer.result)
-            if match
+            if match and match.in_reference
         }
         weights = sum(tensor.nbytes for tensor in reference.graph.initializers.tensors())
         held = max(_HELD_BYTES, weights, sum(sizes.values()) / _MOST_RUNS)
@@ -192,7 +198,7 @@ class LayerErrors:
 
     def _scaled(self, match: Match, values: np.ndarray, exponent: int = 1) -> np.ndarray:
         """`values` with the channel gains that equalization gave the quantized model's tensor."""
-        if match.reference not in self._gains:
+        if match.reference not in self._gains or not match.in_reference:
             return values
         axis, gain = self._gains[match.reference]
         gain = np.resize(gain, values.shape[axis]).astype(values.dtype) ** exponent

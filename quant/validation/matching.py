@@ -27,7 +27,7 @@ _OUTPUT_SCALE = {
 }
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _CLAMPS = ("Relu", "Clip")
-_RESCALING = ("Mul", "DequantizeLinear")  # by scales that may be computed, or gathered, at run time
+_WITH_COMPUTED_SETTINGS = ("Mul", "DequantizeLinear", "Reshape", "Slice")  # a scale or a shape, at run time
 _NODES_BETWEEN = 8  # enough for two ops that move data, each with its Q and DQ
 
 
@@ -62,6 +62,7 @@ class Match:
     value: ir.Value  # in the quantized graph
     reference: str  # the FP32 tensor
     grid: Grid | None  # None for a float tensor
+    in_reference: bool = True  # else FP32 has no twin, and `reference` is our own tensor before rounding
 
 
 @dataclass(frozen=True)
@@ -82,25 +83,22 @@ class Layer:
 
     @property
     def precision(self) -> str:
-        """What the file asks for, whether or not a device grants it. `w8` is float with 8-bit weights."""
-        op, stored = self.node.op_type, self.weight.dtype if self.weight else None
-        first = self.node.inputs[int(bool(self.weight and self.weight.on_the_left))]
+        """What the file asks for, whether or not a device grants it."""
+        op, weight = self.node.op_type, self.weight
+        first = self.node.inputs[int(bool(weight and weight.on_the_left))]
         writer = first.producer() if first is not None else None
         fed_by = writer.op_type if writer else ""
         if op.startswith("DynamicQuantize") or fed_by == "DynamicQuantizeLinear":
             return "dynamic"
-        if op == "MatMulNBits" or (op == "GatherBlockQuantized" and stored == ir.DataType.UINT8):
-            return f"w{self.node.attributes.get_int('bits', 4)}"
-        if stored is not None and stored.bitwidth == 4:
-            return "w4"
-        has_pairs = self.weight is None or (self.weight.dequantized and fed_by == "DequantizeLinear")
-        if stored is None or has_pairs or op.startswith("Q") or "Integer" in op:
+        is_paired = weight is None or (weight.dequantized and fed_by == "DequantizeLinear")
+        if weight is None or is_paired or op.startswith("Q") or "Integer" in op:
             grid = grid_of(writer) or (self.result.grid if self.result else None)
             return "a16" if grid and grid.dtype.itemsize == 2 else "int8"
-        if stored.bitwidth == 8:
-            reader = _next(self.node)
-            return "int8" if op == "Gather" and not (reader and "block_size" in reader.attributes) else "w8"
-        return "fp16" if stored.bitwidth == 16 else "fp32"
+        if op == "Gather" and weight.bits == 8:
+            return "w8" if (reader := _next(self.node)) and "block_size" in reader.attributes else "int8"
+        if weight.bits <= 8 and (weight.dequantized or weight.is_table or op == "MatMulNBits"):
+            return "w8" if weight.bits == 8 else "w4"
+        return "fp16" if weight.bits == 16 else "fp32"
 
 
 def find_layers(quantized: ir.Model, reference: ir.Model) -> list[Layer]:
@@ -220,7 +218,11 @@ class _Matcher:
             if value not in constant and (value.dtype is None or value.dtype.is_floating_point())
         }
         self._named = {self._name(value) for node in quantized.graph for value in node.outputs}
-        self._twins = dict(_twins(quantized, reference, constant, weights))
+        # Where a tool keeps names, a new one marks a new value, such as a product with a scalar folded in.
+        keeps_names = (
+            2 * len(self._named - {None, *(v.name for v in reference.graph.outputs)}) > len(weights) + 2
+        )
+        self._twins = {} if keeps_names else dict(_twins(quantized, reference, constant, weights))
 
     def result(self, node: ir.Node) -> tuple[Match | None, list[ir.Node]]:
         """Where the layer that starts at `node` ends, and the nodes up to there."""
@@ -235,9 +237,8 @@ class _Matcher:
         plain_end = list(chain)
         while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
             varying = [value for value in after.inputs if value is not None and value not in self._fixed]
-            if after.op_type.endswith("QuantizeLinear") or (
-                len(varying) > 1 and after.op_type not in _RESCALING
-            ):
+            passes_on = len(varying) == 1 or after.op_type in _WITH_COMPUTED_SETTINGS
+            if after.op_type.endswith("QuantizeLinear") or not passes_on:
                 break
             chain.append(after)
         if name := self._name(chain[-1].outputs[0]):
@@ -251,8 +252,12 @@ class _Matcher:
         writer = value.producer() if value is not None else None
         if writer and writer.op_type == "DequantizeLinear" and writer.inputs[0] is not None:
             writer = writer.inputs[0].producer()
-        name = self._quantized_name(writer) if writer and grid_of(writer) else None
-        return Match(writer.outputs[0], name, grid_of(writer)) if writer and name else None
+        if writer is None or (grid := grid_of(writer)) is None:
+            return None
+        if name := self._quantized_name(writer):
+            return Match(writer.outputs[0], name, grid)
+        unrounded = writer.inputs[0] if writer.op_type == "QuantizeLinear" else None
+        return Match(writer.outputs[0], str(unrounded.name), grid, in_reference=False) if unrounded else None
 
     def _name(self, value: ir.Value | None) -> str | None:
         name = str(value.name) if value is not None else ""

@@ -40,6 +40,7 @@ class LayerDamage:
     precision: str
     position: int  # in running order
     weights: int  # how many; 0 for a layer without
+    weight_bits: int | None  # as stored
     multiply_adds: int | None  # per batch
     own_snr_db: float | None
     accumulated_snr_db: float | None
@@ -97,6 +98,7 @@ def study_layers(
                 precision=layer.precision,
                 position=positions[name],
                 weights=layer.weight.count if layer.weight else 0,
+                weight_bits=layer.weight.bits if layer.weight else None,
                 multiply_adds=sums.multiply_adds // len(batches) if sums.shapes else None,
                 own_snr_db=decibels(sums.signal, sums.own_noise) if name in noise else None,
                 accumulated_snr_db=decibels(sums.signal, sums.accumulated_noise) if name in noise else None,

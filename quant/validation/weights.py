@@ -39,6 +39,14 @@ class Weight:
             return self.node.attributes.get_int("K", 0) * self.node.attributes.get_int("N", 0)
         return math.prod(self.shape)
 
+    @property
+    def bits(self) -> int:
+        """Per stored weight. Some ops pack narrower weights into bytes."""
+        packs = (
+            self.node.op_type in ("MatMulNBits", "GatherBlockQuantized") and self.dtype == ir.DataType.UINT8
+        )
+        return self.node.attributes.get_int("bits", 4) if packs else self.dtype.bitwidth
+
     def multiply_adds(self, output_shape: Sequence[int]) -> int:
         """Each weight is used once for each position of the output."""
         op, values = self.node.op_type, math.prod(output_shape)
@@ -54,7 +62,9 @@ class Weight:
             gates = {"GRU": 3, "RNN": 1}.get(op, 4)
             return (self.count + directions * gates * hidden**2) * steps * output_shape[2]
         width = output_shape[-2 if self.on_the_left and len(output_shape) > 1 else -1] if output_shape else 1
-        return self.count * values // width
+        if len(self.shape) == 2 and width not in self.shape:  # the output has been reshaped since
+            width = self.shape[-1]
+        return self.count * values // self.node.attributes.get_int("N", width)
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

@@ -89,6 +89,19 @@ def test_a_file_with_every_name_changed_is_matched_by_structure(tmp_path, study)
     assert [layer.own_snr_db > 25 for layer in layers] == [True] * 5
 
 
+def test_a_scalar_folded_into_the_weights_is_no_error(tmp_path, study):
+    head, weight = "(float[n,64] x) => (float[n,8,8] y)", gaussian(0, 64, 64)
+    shape = {"rest": np.array([8, 8]), "v": gaussian(1, 64, 64, scale=0.1)}
+    start = "{ h = MatMul(x, v)  t = Tanh(h)  s = Shape<end=1>(x)  to = Concat<axis=0>(s, rest)"
+    folded = build(f"{head} {start} new = MatMul(t, w)  y = Reshape(new, to) }}", w=weight / 8, **shape)
+    quantized, reference = quantized_pair(folded, tmp_path, "dynamic")
+    text = f"{head} {start} a = MatMul(t, w)  r = Reshape(a, to)  y = Div(r, eight) }}"
+    saved(build(text, w=weight, eight=np.float32(8), **shape), reference)
+    assert [(layer.own_snr_db > 25, layer.multiply_adds) for layer in study(quantized, reference)] == [
+        (True, 4096)
+    ] * 2
+
+
 def test_a_batch_norm_folded_under_the_convolutions_name_is_matched(tmp_path, study):
     weight, gain = gaussian(0, 8, 4, 3, 3), np.linspace(1, 5, 8, dtype="f")
     head, zeros = "(float[n,4,8,8] x) => (float[n,8,6,6] y)", np.zeros(8, "f")

@@ -63,7 +63,7 @@ void multiply(const Product& product, const Block& block) {
 
 template <class Dot>
 Size peak(Size steps) {
-    constexpr int kChains = 12;
+    constexpr int kChains = kPanelVectors * 6;  // enough to hide the latency, few enough for the registers
     U32 sums[kChains] = {};
     U8 a{};
     I8 w{};

@@ -7,7 +7,7 @@
 #include "../backend.h"
 
 #define INT8_INLINE inline __attribute__((always_inline))
-#define INT8_UNROLL _Pragma("GCC unroll 16")
+#define INT8_UNROLL _Pragma("GCC unroll 24")
 
 // Makes the compiler forget what it knows of a vector, at no cost.
 #if defined(__aarch64__)

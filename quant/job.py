@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ from quant.validation.goal import Goal
 
 # The shares of the data that are held out for choices and for the report, and the most samples in each.
 _HELD_OUT, _HELD_OUT_FOR_A_LIMIT, _MOST_HELD_OUT = 1 / 8, 1 / 4, 1000
+
+_RESCALED = r"(_(raw|scaled|centred)\d*)+$"
 
 
 def run(arguments: Mapping[str, Any]) -> Result:
@@ -149,6 +152,7 @@ class _Job:
             max_opset=device.placement.max_opset,
             input_shapes=options.input_shape,
             keep=kept,
+            fuse_norms=bool(device.precisions_of("LayerNormalization")),
         )
         self.warnings += cleaned.warnings
         if faults := unsupported(cleaned.model, device):
@@ -164,7 +168,7 @@ class _Job:
         _check_recipe_names(self.recipe, fitted, self.arguments.get("recipe"))
         if not any(plan.layers or plan.tables for plan in fitted.walk()):
             raise InputError(
-                f"{self.source} has no Conv, MatMul, Gemm or embedding with constant weights to quantize"
+                f"{self.source} has no Conv, MatMul, Gemm or embedding with constant FP32 or FP16 weights to quantize"
             )
         raised = {name: choice.raised_to for name, choice in self.recipe.layers.items() if choice.raised_to}
         if options.has_limit and parts is not None:
@@ -233,6 +237,11 @@ def _check_recipe_names(recipe: Recipe, plan: Plan, path: object) -> None:
     for name in recipe.layers:
         if name not in known:
             raise InputError(f"{path}: the model has no weighted layer {name!r}{suggestion(name, known)}")
+    # Rescaling names its tensors after the model's, and they come and go with the other choices.
+    tensors = {re.sub(_RESCALED, "", name) for name in plan.network.values}
+    for name in (*recipe.ranges, *recipe.rescaling):
+        if re.sub(_RESCALED, "", name) not in tensors:
+            raise InputError(f"{path}: the model has no tensor {name!r}{suggestion(name, tensors)}")
 
 
 def _describe_split(dataset: calib.Dataset, parts: calib.Parts) -> str:

@@ -36,3 +36,38 @@ def run_in_onnxruntime(model, feed):
 def snr_db(expected, actual):
     expected, actual = np.asarray(expected, float), np.asarray(actual, float)
     return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-30))
+
+
+def quantized(model, feeds, folder, name="out", **options):
+    """Quantize a built model through the public interface, and return the result."""
+    import quant
+
+    return quant.quantize(saved(model, folder / "model.onnx"), feeds, output=folder / f"{name}.onnx", **options)
+
+
+def op_types(path):
+    """The op types of a saved model, its bodies included."""
+
+    def walk(graph):
+        for node in graph.node:
+            yield node.op_type
+            for attribute in node.attribute:
+                yield from walk(attribute.g)
+
+    return list(walk(onnx.load(path).graph))
+
+
+def optimized_op_types(path):
+    """The kernels that ONNX Runtime really runs."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = f"{path}.optimized"
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    ort.InferenceSession(str(path), options)
+    return op_types(options.optimized_model_filepath)
+
+
+def output_snr_db(model, path, feeds, part=lambda outputs: outputs[0]):
+    """The SNR of a saved file against a built model, over several feeds in ONNX Runtime."""
+    sessions = [ort.InferenceSession(source) for source in (model.SerializeToString(), str(path))]
+    return snr_db(*(np.concatenate([part(one.run(None, feed)).ravel() for feed in feeds]) for one in sessions))

@@ -31,6 +31,7 @@ from quant.graph.passes.merge_layouts import merge_layouts
 from quant.graph.passes.nan_guards import remove_dead_nan_guards
 from quant.graph.passes.no_ops import remove_no_ops
 from quant.graph.passes.plain_gemm import make_gemms_plain
+from quant.graph.passes.weights_on_the_right import move_weights_to_the_right
 from quant.graph.passes.widen_half import widen_half
 from quant.graph.shapes import fix_input_shapes, observe
 from quant.graph.values import Feed, tensors
@@ -39,7 +40,7 @@ from quant.graph.workspace import Workspace, source_of
 Pass = Callable[[Editor], None]
 
 # What the quantizer relies on.
-ESSENTIAL: tuple[Pass, ...] = (make_gemms_plain, join_matmul_and_bias, make_pads_explicit)
+ESSENTIAL: tuple[Pass, ...] = (make_gemms_plain, move_weights_to_the_right, join_matmul_and_bias, make_pads_explicit)
 # What makes the result faster or more accurate. Each may expose work for those after it.
 REWRITES: tuple[Pass, ...] = (
     remove_no_ops,
@@ -78,9 +79,11 @@ def clean(
     max_opset: int | None = None,
     input_shapes: Mapping[str, Sequence[int]] = {},
     keep: Collection[str] = (),
+    fuse_norms: bool = True,
 ) -> Cleaned:
     """A cleaned copy of a loaded model. The nodes named in `keep` are not merged into others.
 
+    Without `fuse_norms` no LayerNormalization is made, for a device that has only its parts.
     With a sample, the copy is run beside the original. If they differ, only the essential passes are used.
     """
     source = source_of(model)
@@ -103,7 +106,7 @@ def clean(
 
     warnings = []
     try:
-        editor, fault = attempt((*ESSENTIAL, *REWRITES))
+        editor, fault = attempt([*ESSENTIAL, *(p for p in REWRITES if fuse_norms or p is not fuse_layer_norm)])
     except (OSError, MemoryError):
         raise
     except Exception as error:  # if the essential passes are the cause, the second attempt raises it again

@@ -21,7 +21,7 @@ class Op:
     """The inputs that carry activations; None for all of them."""
     qlinear: str | None = None
     """The operator form, with `com.microsoft:` in front where it is not standard ONNX."""
-    gain: Literal["keeps", "reshapes", "sums", "multiplies", "joins"] | None = None
+    gain: Literal["keeps", "reshapes", "sums", "joins"] | None = None
     """How a positive gain on each channel of the input reaches the output, if it does."""
     curve: Curve | None = None
     """The op as an elementwise function of (node, *inputs)."""
@@ -86,7 +86,7 @@ OPS: dict[str, Op] = {
     "MatMul": Op("weighted", qlinear="QLinearMatMul"),
     "Add": Op("arithmetic", (0, 1), "com.microsoft:QLinearAdd", "sums", lambda _, a, b: a + b),
     "Sub": Op("arithmetic", (0, 1), None, "sums", lambda _, a, b: a - b),
-    "Mul": Op("arithmetic", (0, 1), "com.microsoft:QLinearMul", "multiplies", lambda _, a, b: a * b),
+    "Mul": Op("arithmetic", (0, 1), "com.microsoft:QLinearMul", None, lambda _, a, b: a * b),
     "Concat": Op("arithmetic", None, "com.microsoft:QLinearConcat", "joins"),
     "Sigmoid": Op("arithmetic", qlinear="com.microsoft:QLinearSigmoid", curve=lambda _, x: expit(x)),
     "LeakyRelu": Op("arithmetic", qlinear="com.microsoft:QLinearLeakyRelu", gain="keeps", curve=_leaky_relu),

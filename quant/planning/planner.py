@@ -210,10 +210,11 @@ class Planner:
     def _obey_recipe(self, plan: Plan) -> None:
         for name, layer in self._network.layers.items():
             choice = self.request.recipe.choice(name)
+            for precision in filter(None, (choice.precision, choice.raised_to)):
+                if precision != "fp32" and (obstacle := self._obstacle(layer, precision)):
+                    raise InputError(f"the recipe sets {name!r} to {precision}, but {obstacle}")
             if choice.precision is None or name in self.request.excluded:
                 continue
-            if choice.precision != "fp32" and (obstacle := self._obstacle(layer, choice.precision)):
-                raise InputError(f"the recipe sets {name!r} to {choice.precision}, but {obstacle}")
             is_usual = choice.precision == self.request.recipe.options.precision
             is_exact = choice.precision == "fp16" or (
                 choice.precision == "fp32" and bool(choice.keep_weights)

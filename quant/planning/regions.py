@@ -100,10 +100,6 @@ def _carried_inputs(network: Network, node: ir.Node) -> list[ir.Value]:
         return []
     rank = len(network.shapes[name_of(node.outputs[0])])
     inputs = data_inputs(node)
-    if op.gain == "multiplies":
-        inputs = [value for value in inputs if not is_constant(value)]
-        if len(inputs) > 1:
-            return []
     # A transformer's residual stream stays float, and ends in normalisations that no gain passes.
     if (op.gain == "sums" and axis == -1) or (node.op_type.endswith("Pool") and axis != 1 - rank):
         return []

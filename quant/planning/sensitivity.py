@@ -27,9 +27,9 @@ _PROBE_MACS = float(os.environ.get("X_PROBE", 1.5e11))
 # Output noise, relative to the signal, below which nothing is gained.
 _QUIET = 1e-4
 
-# The share of the noise that a move must remove: at least, and for each share of the time and of the
-# multiply-adds that it gives up.
-_LEAST_GAIN, _NOISE_FOR_TIME, _NOISE_FOR_MACS = 0.02, float(os.environ.get("X_RATE", 8)), 0.5
+# The share of the noise that a move must remove: at least, for the whole of the time budget, and
+# for all the multiply-adds.
+_LEAST_GAIN, _NOISE_FOR_TIME, _NOISE_FOR_MACS = 0.02, float(os.environ.get("X_RATE", 0.48)), 0.5
 _CANDIDATES = 10
 
 Replace = Callable[[Collection[str]], Placement]
@@ -71,7 +71,7 @@ def choose_float_layers(
             new_noise, new_time = outcome([*reasons, *move])
             gained, slowed = (noise - new_noise) / noise, (new_time - time) / first_time
             price = (
-                _NOISE_FOR_TIME * max(slowed, 0)
+                _NOISE_FOR_TIME * max(slowed, 0) / (options.float_time + 1e-9)
                 + _NOISE_FOR_MACS * move_macs / network.total_macs
                 + _LEAST_GAIN
             )

@@ -1,0 +1,126 @@
+"""Seeded random convolutional graphs that draw on every op in the op table."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+UNARY = ("Relu", "Sigmoid", "LeakyRelu", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu")
+
+
+class RandomGraph:
+    """Each step appends one op, or one usual motif, to an [n, channels, height, width] tensor."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.nodes, self.constants, self.shapes = [], [], {"x": (int(self.pick(3, 8)), 12, 12)}
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def constant(self, array):
+        array = np.asarray(array)
+        name = f"k{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
+        return name
+
+    def weights(self, *shape, fan_in):
+        return self.constant(self.random.normal(0, fan_in**-0.5, shape))
+
+    def node(self, op, inputs, shape, extra_outputs=0, **attributes):
+        name = f"t{len(self.nodes)}"
+        outputs = [name, *(f"{name}_{index}" for index in range(extra_outputs))]
+        self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
+        self.shapes[name] = shape
+        return name
+
+    def conv(self, x, out=None):
+        c, h, w = self.shapes[x]
+        groups = 1 if out else self.pick(1, 1, c, 2 - c % 2)
+        stride = 1 if out or min(h, w) < 6 else self.pick(1, 1, 2)
+        out = out or (c if groups == c else self.pick(8, 16))
+        k, dilation = self.pick(1, 3), self.pick(1, 1, 2)
+        inputs = [x, self.weights(out, c // groups, k, k, fan_in=c // groups * k * k)]
+        inputs += [self.weights(out, fan_in=16)] * self.pick(0, 1)
+        geometry = {"pads": [k // 2 * dilation] * 4, "strides": [stride] * 2, "dilations": [dilation] * 2}
+        return self.node("Conv", inputs, (out, -(-h // stride), -(-w // stride)), group=groups, **geometry)
+
+    def step(self, op, x):
+        c, h, w = shape = self.shapes[x]
+        same = [name for name, other in self.shapes.items() if other == shape and name != x]
+        if op in UNARY:
+            return self.node(op, [x], shape)
+        if op == "Clip":
+            return self.node(op, [x, self.constant(self.pick(0.0, -1.0)), self.constant(2.0)], shape)
+        if op in ("Add", "Sub"):
+            other = self.pick(self.conv(x, c), self.weights(c, 1, 1, fan_in=4), *same[-1:] * (op == "Add"))
+            return self.node(op, self.pick([x, other], [other, x]), shape)
+        if op == "Mul":
+            return self.node(op, [x, self.node("Sigmoid", [x], shape)], shape)
+        if op == "Div":
+            return self.node(op, [x, self.constant(1.5)], shape)
+        if op == "Exp":
+            return self.node(op, [self.node("Tanh", [x], shape)], shape)
+        if op == "GlobalAveragePool":
+            gate = self.node("Sigmoid", [self.conv(self.node(op, [x], (c, 1, 1)), c)], (c, 1, 1))
+            return self.node("Mul", [x, gate], shape)
+        if op == "Concat":
+            return self.node(op, [x, self.conv(x, 8)], (c + 8, h, w), axis=1)
+        if op in ("MaxPool", "AveragePool"):
+            return self.node(op, [x], shape, kernel_shape=[3, 3], pads=[1] * 4)
+        if op == "Resize" and h <= 12:
+            scales = self.constant([1.0, 1, 2, 2])
+            return self.node(op, [x, "", scales], (c, 2 * h, 2 * w), mode=self.pick("nearest", "linear"))
+        if op == "Pad":
+            pads = self.constant([0, 0, 1, 1, 0, 0, 1, 1])
+            return self.node(op, [x, pads], (c, h + 2, w + 2), mode=self.pick("constant", "edge"))
+        if op == "ConvTranspose" and h <= 12:
+            return self.node(op, [x, self.weights(c, 8, 2, 2, fan_in=c)], (8, 2 * h, 2 * w), strides=[2, 2])
+        if op == "Transpose":
+            return self.node(op, [x], (c, w, h), perm=[0, 1, 3, 2])
+        if op in ("Reshape", "Flatten"):
+            flat = self.node("Flatten", [x], None) if op == "Flatten" else x
+            return self.node("Reshape", [flat, self.constant([-1, c, w, h])], (c, w, h))
+        if op in ("Squeeze", "Unsqueeze"):
+            wider = self.node("Unsqueeze", [x, self.constant([2])], None)
+            return self.node("Squeeze", [self.node("Relu", [wider], None), self.constant([2])], shape)
+        if op == "Slice" and h > 3:
+            return self.node(op, [x, *(self.constant([n]) for n in (1, h, 2))], (c, h - 1, w))
+        if op == "Split" and c % 2 == 0:
+            first = self.node(op, [x], (c // 2, h, w), extra_outputs=1, axis=1, num_outputs=2)
+            return self.node("Concat", [f"{first}_0", self.conv(first, c // 2)], shape, axis=1)
+        if op == "Gather":
+            return self.node(op, [x, self.constant(self.random.permutation(c))], shape, axis=1)
+        if op == "DepthToSpace" and c % 4 == 0 and h <= 12:
+            return self.node(op, [x], (c // 4, 2 * h, 2 * w), blocksize=2)
+        if op == "SpaceToDepth" and h % 2 == w % 2 == 0:
+            return self.node(op, [x], (4 * c, h // 2, w // 2), blocksize=2)
+        if op == "MatMul":
+            product = self.node(op, [x, self.weights(w, w, fan_in=w)], shape)
+            return self.pick(product, self.node("Add", [product, self.weights(w, fan_in=16)], shape))
+        if op == "Gemm":
+            rows = self.node("Reshape", [x, self.constant([-1, w])], None)
+            inputs = [rows, self.weights(w, w, fan_in=w), self.weights(w, fan_in=16)][: self.pick(2, 3)]
+            product = self.node(op, inputs, None, transB=self.pick(0, 1))
+            return self.node("Reshape", [product, self.constant([-1, *shape])], shape)
+        return self.conv(x)
+
+    def build(self, ops):
+        """The ops in turn, between convolutions. Sometimes an inner tensor is an output too."""
+        x = self.conv("x", 8)
+        outputs = []
+        for op in ops:
+            x = self.step(op, x)
+            outputs += [x] * self.pick(0, 0, 0, 0, 0, 1)
+            x = self.pick(lambda name: name, self.conv)(x)
+        outputs.append(self.conv(x, 8))
+
+        def declare(name):
+            return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", *self.shapes[name]])
+
+        graph = helper.make_graph(self.nodes, "random", [declare("x")], list(map(declare, outputs)), self.constants)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        onnx.checker.check_model(model, full_check=True)
+        return model
+
+    def feeds(self, count):
+        return [{"x": self.random.normal(size=(1, *self.shapes["x"])).astype("f")} for _ in range(count)]

@@ -61,7 +61,7 @@ def _quantized_weight(graph: Graph, name: str) -> str:
     return _dequantized(graph, name, values.astype(np.int8), scale, zero_point.astype(np.int8))
 
 
-def _dequantized(graph: Graph, like: str, *parts: np.ndarray) -> str:
+def _dequantized(graph: Graph, like: str, *parts: np.ndarray | np.generic) -> str:
     name, inputs = graph.fresh(like), tuple(map(graph.add_constant, parts))
     axis = attributes(axis=0) if graph.opsets[""] >= 13 else {}
     graph.define(Node(DEQUANTIZE, inputs, (name,), name, attributes=axis))

@@ -91,7 +91,7 @@ def round_to_nearest(arguments: argparse.Namespace, op_types: tuple[str, ...], p
     quantizer.model.save_model_to_file(str(path))
 
 
-def ours(arguments: argparse.Namespace, text: Path, precision: str, path: Path) -> None:
+def ours(arguments: argparse.Namespace, text: Path | None, precision: str, path: Path) -> None:
     quant.quantize(
         arguments.model,
         text,
@@ -112,7 +112,8 @@ def make_files(arguments: argparse.Namespace, calibration_text: str) -> dict[str
     makers: dict[str, tuple[str, Callable[[Path], None]]] = {
         PEER: ("ort", partial(round_to_nearest, arguments, ("MatMul",))),
         f"{PEER}, table too": ("ort-table", partial(round_to_nearest, arguments, ("MatMul", "Gather"))),
-        **{p: (f"{p}-{arguments.format}", partial(ours, arguments, text, p)) for p in ("w4", "w8")},
+        "w4": (f"w4-{arguments.format}", partial(ours, arguments, text, "w4")),
+        "w8, no data": (f"w8-{arguments.format}", partial(ours, arguments, None, "w8")),
     }
     files = {FLOAT: arguments.model}
     for label, (stem, make) in makers.items():

@@ -9,6 +9,7 @@ from quant.export.pairs import insert_pairs
 from quant.export.qlinear import fuse_groups
 from quant.export.tables import share_float_table, write_table
 from quant.export.weights import write_static, write_stored_in_8_bits
+from quant.graph import save
 from quant.graph.cpu_tuning import tune_for_cpu
 from quant.ops.layers import name_of
 from quant.options import BLOCKED, STATIC, Format
@@ -25,6 +26,11 @@ def write(plan: Plan, form: Format) -> ir.Model:
         for value in node.outputs:
             if not value.is_graph_output():  # runtimes infer these, and on a small model they weigh
                 value.type = value.shape = None
+    stored = [tensor for graph in model.graphs() for tensor in graph.initializers.tensors()]
+    if sum(tensor.nbytes for tensor in stored if not tensor.dtype.is_string()) > save.SINGLE_FILE_BYTES // 2:
+        plan.network.workspace.write(
+            model
+        )  # moves the weights to disk, from where they can go to a data file
     return model
 
 

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from scipy.cluster.hierarchy import DisjointSet
 
-from quant.graph.values import attribute, constant, is_op, operands, subgraphs
+from quant.graph.values import attribute, constant, is_op, operand, operands, subgraphs
 from quant.ops.layers import is_constant, name_of
 from quant.ops.table import op_of
 from quant.options import Options
@@ -33,6 +33,7 @@ _CONSTANT = "a constant outside FP16's range"
 _COUNTS = "counts, which FP16 holds exactly only up to 2048"
 _UNCHECKED = "results that can overflow FP16, and no data to check them on"
 
+_WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
 _MAY_OVERFLOW = (
     *("Pow", "Exp", "Sinh", "Cosh", "Reciprocal", "CumSum"),
     *("ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"),
@@ -56,7 +57,9 @@ def place_half(
     in_layers = {node for layer in layers for node in (layer.node, layer.bias_add) if node is not None}
     counting = _counting_nodes(network)
     free = _free_nodes(network, excluded) - counting
-    wanted = in_layers | (free if is_whole else _between(network, in_layers, free))
+    tied = (name for name, table in plan.tables.items() if table.tied_to in {layer.name for layer in layers})
+    lookups = {node for name in tied for node in network.graph.initializers[name].consumers()} & free
+    wanted = in_layers | (free if is_whole else lookups | _between(network, in_layers, free))
     hazards = _hazards(network, wanted, statistics)
     unsafe = {
         node: reason
@@ -155,15 +158,12 @@ def _between(network: Network, in_layers: set[ir.Node], free: set[ir.Node]) -> s
 def _hazards(network: Network, wanted: set[ir.Node], statistics: Statistics | None) -> dict[ir.Value, str]:
     """The tensors that FP16 cannot be trusted with, and why."""
     hazards: dict[ir.Value, str] = {}
-    biases = {layer.bias for layer in network.layers.values()}
     for node in network.graph:
         if node.name in network.layers and node not in wanted:
             continue
         for value in filter(is_constant, _floats(node)):
             array = np.asarray(constant(value))
-            # A bias that training left near zero, such as that of attention's keys, is no epsilon.
-            is_idle = value in biases and np.abs(array).max(initial=0) < _SMALLEST
-            if not is_idle and not _fits(array):
+            if not _fits(array) and not _is_idle_bias(node, value, array):
                 hazards[value] = _CONSTANT
         reason = None
         if is_op(node, "ConstantOfShape") and (filler := attribute(node, "value")) is not None:
@@ -190,6 +190,12 @@ def _fits(array: np.ndarray) -> bool:
     """Whether no finite value overflows, and they do not all fade into FP16's subnormal range."""
     peak = np.abs(array[np.isfinite(array)], dtype=np.float32).max(initial=0)
     return bool(peak == 0 or _SMALLEST <= peak <= _LARGEST)
+
+
+def _is_idle_bias(node: ir.Node, value: ir.Value, array: np.ndarray) -> bool:
+    """Training leaves some biases at noise, such as that of attention's keys. An epsilon is one value."""
+    is_added = is_op(node, "Add") or (is_op(node, *_WITH_BIAS) and value is operand(node, 2))
+    return is_added and bool(np.abs(array).max() < _SMALLEST and np.ptp(array) > 0)
 
 
 def _is_square(node: ir.Node) -> bool:

@@ -101,6 +101,35 @@ def test_an_epsilon_still_guards_its_division(tmp_path):
     np.testing.assert_array_equal(result, 0)
 
 
+def test_a_bias_of_mere_noise_is_no_epsilon(tmp_path):
+    model = build(
+        """(float[n, m, 64] x) => (float[n, m, 64] y) {
+            a = MatMul(x, w)
+            b = Add(a, noise)
+            y = LayerNormalization(b, gain, noise)
+        }""",
+        w=weight(1, 64, 64),
+        noise=gaussian(2, 64, scale=1e-7),
+        gain=gaussian(3, 64),
+    )
+    assert half_ops(write(tmp_path, model, precision="fp16").model) == ["MatMul", "Add", "LayerNormalization"]
+
+
+def test_ops_without_a_half_form_are_left_alone(tmp_path):
+    model = build(
+        """(float[4, 64] x) => (float[4, 64] y, int64[4, 1] best) {
+            a = MatMul(x, w)
+            best = ArgMax<axis = 1>(a)
+            pieces = SplitToSequence(a)
+            b = ConcatFromSequence<axis = 0>(pieces)
+            c = com.microsoft.Gelu(b)
+            y = MatMul(c, w)
+        }""",
+        w=weight(1, 64, 64),
+    )
+    assert write(tmp_path, model, gaussian(2, 8, 64), precision="fp16").snr({"x": gaussian(3, 4, 64)}) > 55
+
+
 def test_without_data_squares_stay_in_fp32(tmp_path):
     model = build(
         """(float[n, 64] x) => (float[n, 64] y) {

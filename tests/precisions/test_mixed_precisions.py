@@ -131,3 +131,29 @@ def test_what_cannot_be_written_is_refused(tmp_path, options, message):
     with pytest.raises(quant.InputError, match=message):
         write(tmp_path, convolutions(), **{"calib": images(1, 4), **options})
     assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(("head", "size"), [("fp16", 2), ("fp32", 4)])
+def test_a_tied_table_is_stored_once_in_float(tmp_path, head, size):
+    choice = (
+        {"layers": {"head": head}} if head == "fp16" else {"min_snr": 100, "recipe": tmp_path / "all.toml"}
+    )
+    (tmp_path / "all.toml").write_text("format_version = 1\n[options]\nsearch_share = 1.0")
+    written = write(tmp_path, language_model(), tokens(1, 32), precision="w8", **choice)
+    assert precisions_of(written)["head"] == head
+    assert written.stored_bytes < 1.3 * size * 301 * 64
+
+
+@pytest.mark.parametrize("precision", ["dynamic", "w4", "fp16"])
+def test_a_saved_recipe_writes_the_same_file(tmp_path, precision):
+    recipe = tmp_path / "saved.toml"
+    first = write(tmp_path, language_model(), tokens(1, 32), precision=precision, save_recipe=recipe).model
+    assert write(tmp_path, language_model(), tokens(1, 32), recipe=recipe).model == first
+
+
+@pytest.mark.parametrize("precision", ["int8", "w4", "fp16"])
+def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr("quant.graph.save.SINGLE_FILE_BYTES", 20_000)
+    written = write(tmp_path, language_model(256), tokens(1, 8), precision=precision, fast=True)
+    assert written.result.path.stat().st_size < 20_000 < (tmp_path / "out.onnx.data").stat().st_size
+    assert written.snr({"ids": tokens(9, 2)}) > 13

@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -142,7 +143,12 @@ class Operands:
             node = helper.make_node("QLinearMatMul", ["x", *constants], ["y"])
         else:
             constants["bias"] = self.bias
-            window = {"group": self.groups, "strides": self.strides, "pads": self.pads, "channels_last": 1}
+            window: dict[str, Any] = {
+                "group": self.groups,
+                "strides": self.strides,
+                "pads": self.pads,
+                "channels_last": 1,
+            }
             node = helper.make_node("QLinearConv", ["x", *constants], ["y"], domain="com.microsoft", **window)
         graph = helper.make_graph(
             [node],

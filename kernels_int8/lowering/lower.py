@@ -2,7 +2,7 @@
 
 from kernels_int8.lowering import pairs
 from kernels_int8.lowering.checks import check_parameters, check_schemas
-from kernels_int8.lowering.graph import DEQUANTIZE, QUANTIZE, Graph, Uses
+from kernels_int8.lowering.graph import DEQUANTIZE, NARROW_TYPES, QUANTIZE, Graph, Uses
 from kernels_int8.lowering.grouping import bias_add, fuse_groups
 from kernels_int8.lowering.half_precision import round_half_results
 from kernels_int8.lowering.inference import infer_types
@@ -41,7 +41,7 @@ def lower(graph: Graph) -> Graph:
 
 
 def _mark_weight_only_products(graph: Graph) -> None:
-    """ONNX Runtime makes a MatMulNBits of a product with no Q or DQ beside it and a weight of its own."""
+    """ONNX Runtime makes a MatMulNBits of a product with its own weight and no 8-bit Q or DQ beside it."""
     is_rewritten = graph.fusion.weight_only_matmul == "int8"
     uses = Uses(graph)
     for node in uses.of_type("MatMul", "Gemm"):
@@ -49,9 +49,12 @@ def _mark_weight_only_products(graph: Graph) -> None:
             continue
         last = bias_add(graph, uses, node) or node
         is_shared = any(len(uses.readers[name]) > 1 for name in (weight, *source.inputs[:2]))
-        if is_shared or graph.made_by(node.inputs[0], DEQUANTIZE) or uses.feeds(last.outputs[0], QUANTIZE):
+        stored = [q.outputs[0] for q in uses.readers[last.outputs[0]] if q and q.op_type == QUANTIZE]
+        if before := graph.made_by(node.inputs[0], DEQUANTIZE):
+            stored.append(before.inputs[0])
+        if is_shared or any(graph.dtype(name) in NARROW_TYPES for name in stored):
             graph.literal_weights.add(weight)
-        else:
+        elif not stored:
             rewrite = "; the runtime may quantize its input by blocks" * is_rewritten
             verdict = (False, f"only its weight is stored in integers{rewrite}")
             graph.verdicts.update(dict.fromkeys(node.origins, verdict))

@@ -36,6 +36,7 @@ CONSTANTS = {
     "m": _bytes(8, 32, 6), "mt": _bytes(9, 6, 32), "mf": gaussian(10, 32, 6, scale=0.2), "v": _bytes(11, 32),
     "b": _bytes(12, 8).astype(np.int32) * 50, "bg": _bytes(13, 6).astype(np.int32) * 50,
     "brows": _bytes(14, 5, 6).astype(np.int32) * 50, "bf": gaussian(15, 8), "bgf": gaussian(16, 6),
+    "z16": np.uint16(30000),
     "k": np.uint8(200), "kc": _bytes(17, 4, 1, 1).view(np.uint8), "mask": _bytes(18, 6, 6) > 0,
     "zero": f32(0), "six": f32(6), "twice": f32([1, 1, 2, 2]), "uneven": f32([1, 1, 1.7, 0.6]),
     "size": i64([1, 4, 9, 4]), "same": i64([1, 4, 6, 6]), "flat": i64([0, -1]), "one": i64([1]),
@@ -227,6 +228,9 @@ FUSION = {
     "matmul_transposed_weight": Case(X + "e = DQ(mt, s1, zs0) md = Transpose(e) y = MatMul(a, md)", ROWS),
     "matmul_weight_only": Case(M + "y = MatMul(x, md)", ROWS, ("MatMul",)),
     "matmul_weight_only_before_q": Case(M + "e = MatMul(x, md) c = Add(e, bgf)" + Y, ROWS, ("MatMul",)),
+    "matmul_between_16_bit_pairs": Case(
+        M + "a = QDQ(x, s1, z16) c = MatMul(a, md) y = QDQ(c, s1, z16)", ROWS, ("MatMul",)
+    ),
     "propagate_forward": Case(X + W + "e = Reshape(a, same) c = Conv(e, wd)" + Y),
     "propagate_backward": Case(
         X + W + "e = Conv(a, wd) r = Relu(e) c = MaxPool<kernel_shape=[2,2]>(r) y = QDQ(c, sy, z0)"

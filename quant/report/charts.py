@@ -33,7 +33,6 @@ class ErrorChart:
     accumulated: str
     x_ticks: Sequence[Tick]
     y_ticks: Sequence[Tick]
-    floor: float  # where the collapse limit lies
     marks: Sequence[Mark]  # the worst layers
 
 
@@ -51,7 +50,7 @@ class IntervalChart:
     bars: dict[str, tuple[float, float, float]]  # by device: low, estimate, high
 
 
-def error_chart(ranked: Sequence[LayerResult], floor_db: float) -> ErrorChart | None:
+def error_chart(ranked: Sequence[LayerResult]) -> ErrorChart | None:
     """Each layer's own and accumulated SNR, in running order."""
     rows = sorted((row for row in ranked if row.own_snr_db is not None), key=lambda row: row.position)
     if not rows:
@@ -59,7 +58,7 @@ def error_chart(ranked: Sequence[LayerResult], floor_db: float) -> ErrorChart | 
     own = [_shown_db(row.own_snr_db) for row in rows]
     accumulated = [_shown_db(row.accumulated_snr_db) for row in rows]
     bottom = 10 * math.floor(min(0, *own, *accumulated) / 10)
-    top = 10 * math.ceil(max(floor_db + 10, *own, *accumulated) / 10)
+    top = 10 * math.ceil(max(10, *own, *accumulated) / 10)
     first, last = rows[0].position - 0.5, rows[-1].position + 0.5
 
     def x(position: int) -> float:
@@ -79,7 +78,6 @@ def error_chart(ranked: Sequence[LayerResult], floor_db: float) -> ErrorChart | 
         accumulated=line(accumulated),
         x_ticks=[Tick(x(number - 1), str(number)) for number in numbers],
         y_ticks=[Tick(y(level), str(level)) for level in range(bottom, top + 1, 10)],
-        floor=y(floor_db),
         marks=[
             Mark(x(row.position), y(_shown_db(row.own_snr_db)), rank, row.name)
             for rank, row in enumerate(ranked[:_MARKED], 1)

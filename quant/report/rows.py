@@ -54,8 +54,11 @@ def device_result(
     """`with_blame` says that the layers' effects were measured under this device."""
     device = inspection.device
     integer = {row.name for row in inspection.rows if row.status == "int8"}
+    products = [layer for layer in layers if layer.weights and not layer.op_type.startswith("Gather")]
+    # The work of a layer in a body is not known, so then all are counted by their weights.
+    known = all(layer.multiply_adds is not None for layer in products)
     share = integer_share(
-        (layer.name in integer, layer.weights, layer.multiply_adds) for layer in _products(layers)
+        (p.name in integer, p.weights, p.multiply_adds if known else None) for p in products
     )
     start = device.name, device.verification.level, device.verification.label
     if judged is None:
@@ -154,10 +157,6 @@ def float_ops(
             FloatOps(op_type, reason, len(names), weighted, fallback, share, tuple(names[:_EXAMPLES]))
         )
     return tuple(sorted(found, key=lambda ops: (not ops.weighted, -(ops.compute_share or 0), -ops.count)))
-
-
-def _products(layers: Sequence[LayerDamage]) -> list[LayerDamage]:
-    return [layer for layer in layers if layer.weights and not layer.op_type.startswith("Gather")]
 
 
 def _metric(score: Score, limit: float | None) -> MetricResult:

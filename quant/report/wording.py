@@ -121,34 +121,26 @@ def verdict(report: Report) -> str:
     start = f"{name} {shrink} and {speed(report.host)}"
     if report.data is None:
         return f"NOT MEASURED: {start}; accuracy was not measured, because no data was given."
-    where = f"under {device.name}"
-    if len(report.devices) > 1:
-        where += f", the worst of {len(report.devices)} devices,"
-    estimated = "an estimated " if device.verification == "scheme-only" else ""
-    measured = outcome(device.metrics[0]) if device.metrics else f"worst SNR {snr(device.worst_snr_db)}"
-    accuracy = (
-        f"it has {estimated}{measured} on {samples(report)}{' (too few to tell)' * bool(too_few(report))}"
-    )
-    return f"{report.status.upper()}: {start}; {where} {accuracy}, {_limit(report.limits, device)}."
+    worst_of = f" (the worst of {len(report.devices)} devices)" if len(report.devices) > 1 else ""
+    doubt = " (too few to tell)" if too_few(report) else ""
+    estimate = ", by estimate" if device.verification == "scheme-only" else ""
+    setting = f"under {device.name}{worst_of}, on {samples(report)}{doubt}{estimate}"
+    measured = f"it has {outcome(device.metrics[0])}, and " if device.metrics else ""
+    return f"{report.status.upper()}: {start}; {setting}, {measured}{_limit(report.limits, device)}."
 
 
 def _limit(limits: Limits, device: DeviceResult) -> str:
-    collapsed = [part for part in device.failing if part.collapsed]
-    if collapsed:
-        worst, others = collapsed[0], len(collapsed) - 1
-        more = f", as did {others} more" if others else ""
-        return (
-            f"and {worst.label} collapsed to {snr(worst.snr_db)}{more} (the floor is {limits.collapse_db:g})"
-        )
+    floor = f"the {limits.collapse_db:g} dB floor"
     if device.failing:
-        worst = device.failing[0]
-        return f"and {worst.label} at {snr(worst.snr_db)} missed the limit of {limits.min_snr_db:g} dB"
+        worst, others = device.failing[0], sum(part.collapsed for part in device.failing) - 1
+        if not worst.collapsed:
+            return f"{worst.label} at {snr(worst.snr_db)} missed the limit of {limits.min_snr_db:g} dB"
+        more = f" along with {others} more" if others else ""
+        return f"{worst.label} collapsed to {snr(worst.snr_db)}, under {floor}{more}"
     if not device.passed:
-        return f"and missed the limit of {limits.max_drop:g} on the loss"
-    held = [
-        *([f"--max-drop {limits.max_drop:g}"] if limits.max_drop is not None else []),
-        *([f"--min-snr {limits.min_snr_db:g}"] if limits.min_snr_db is not None else []),
-    ]
-    if held:
-        return f"and the limit{'s' * (len(held) > 1)} {' and '.join(held)} held"
-    return f"and no output or slice is under {limits.collapse_db:g} dB, the only limit set"
+        metric = device.metrics[0]
+        lost = "that" if metric.drop is None else f"its loss of {points(metric, metric.drop)}"
+        return f"{lost} missed the limit of {limits.max_drop:g}"
+    flags = ("--max-drop", limits.max_drop), ("--min-snr", limits.min_snr_db)
+    held = " and ".join(f"{flag} {value:g}" for flag, value in flags if value is not None)
+    return f"{held or floor} held (worst SNR: {snr(device.worst_snr_db)})"

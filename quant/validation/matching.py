@@ -234,6 +234,8 @@ class _Matcher:
         chain = [node]
         while node.op_type.endswith("Integer") and len(chain) < 3 and (after := _next(chain[-1])):
             chain.append(after)
+        if (after := _next(chain[-1])) and after.op_type == "DequantizeLinear":  # rows of a quantized table
+            chain.append(after)
         plain_end = list(chain)
         while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
             varying = [value for value in after.inputs if value is not None and value not in self._fixed]

@@ -149,7 +149,7 @@ def _find_head(
     for index, (name, values) in enumerate(zip(names, outputs, strict=True)):
         long_axes = [axis for axis in range(values.ndim > 1, values.ndim) if values.shape[axis] > 1]
         if values.dtype.kind != "f":
-            if not long_axes or values.ndim == 1:
+            if values.size and (not long_axes or values.ndim == 1):
                 fallbacks.append(_Head(index, None))
             continue
         if not long_axes or not values.size:

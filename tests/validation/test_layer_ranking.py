@@ -75,6 +75,20 @@ def test_dynamic_files_are_matched(tmp_path, study):
     assert [(layer.precision, layer.own_snr_db > 25) for layer in layers] == [("dynamic", True)] * 2
 
 
+def test_a_quantized_table_is_matched(tmp_path, workspace):
+    model = named(
+        build("(int64[n] x) => (float[n,32] y) { e = Gather(t, x)  y = Tanh(e) }", t=gaussian(0, 50, 32))
+    )
+    quantized, reference = quantized_pair(model, tmp_path, "dynamic")
+    batches = list(dataset_for(reference, [{"x": np.arange(9)}], workspace))
+    [table] = rank_layers(quantized, reference, batches, load_device("cpu"), workspace, 5)
+    assert (table.precision, table.multiply_adds, table.basis) == (
+        "int8",
+        0,
+        "measured",
+    ) and table.own_snr_db > 25
+
+
 def test_a_file_with_every_name_changed_is_matched_by_structure(tmp_path, study):
     quantized, reference = quantized_pair(classifier(), tmp_path)
     model = onnx.load(quantized)

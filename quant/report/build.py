@@ -52,15 +52,16 @@ class RunNotes:
 @dataclass(frozen=True)
 class _Effort:
     layer_batches: int
+    layer_input_values: int  # in all; one large image says as much about a layer as several small inputs
     damage_passes: float  # of the FP32 model
     timed_batches: int
     timed_seconds: float
 
 
 _EFFORTS = {
-    "fast": _Effort(1, 0, 1, 0.3),
-    "full": _Effort(2, 24, 1, 0.8),
-    "thorough": _Effort(4, 150, 4, 3.0),
+    "fast": _Effort(1, 0, 0, 1, 0.3),
+    "full": _Effort(2, 250_000, 24, 1, 0.8),
+    "thorough": _Effort(4, 2_000_000, 150, 4, 3.0),
 }
 _SIDE_BY_SIDE_BYTES = 1 << 30  # a larger FP32 model is timed before the quantized one, not in turn with it
 
@@ -122,7 +123,7 @@ def report_on(
         warnings += cautions.about_outputs(comparisons[worst], runs.baseline)
         if not comparisons[worst].passed and not effort.damage_passes:
             effort = _EFFORTS["full"]
-        batches = list(islice(dataset.unbatched(), effort.layer_batches))
+        batches = _layer_samples(dataset, effort)
         parts = [(part.output, part.slice) for part in comparisons[worst].parts]
 
     layers = study_layers(
@@ -194,6 +195,12 @@ def _try_on_host(
     except InputError as error:
         return _OnHost(task, error=str(error))
     return _OnHost(task, host.timing((rounds if alone is None else alone)[:, 0], rounds[:, -1]), optimized)
+
+
+def _layer_samples(dataset: Dataset, effort: _Effort) -> list[Batch]:
+    batches = list(islice(dataset.unbatched(), effort.layer_batches))
+    values = sum(array.size for array in batches[0].feed.values())
+    return batches[: max(1, effort.layer_input_values // max(values, 1))]
 
 
 def _made_up(subject: Subject) -> Batch:

@@ -209,7 +209,7 @@ class _Matcher:
         fixed: Set[ir.Value],
         weights: Mapping[ir.Node, Weight],
     ) -> None:
-        self._fixed = fixed
+        self._fixed, self._weights = fixed, weights
         constant = fixed_values(reference.graph)
         values = (*reference.graph.inputs, *(value for node in reference.graph for value in node.outputs))
         self._theirs = {
@@ -227,27 +227,33 @@ class _Matcher:
     def result(self, node: ir.Node) -> tuple[Match | None, list[ir.Node]]:
         """Where the layer that starts at `node` ends, and the nodes up to there."""
         twin = self._twins.get(node)
-        if chain := _up_to_quantize(node):
-            name = self._quantized_name(chain[-1]) or (twin.outputs[0].name if twin else None)
+        twin_name = twin.outputs[0].name if twin else None
+        chain = _up_to_quantize(node)
+        if chain and (name := self._quantized_name(chain[-1]) or twin_name):
             return self._match(chain[-1].outputs[0], name, chain), chain
-        # An integer product is cast and rescaled before it is the float tensor again.
-        chain = [node]
+        chain = chain or [node]
+        # An integer product is cast and rescaled, and stored integers are dequantized, before they are float.
         while node.op_type.endswith("Integer") and len(chain) < 3 and (after := _next(chain[-1])):
             chain.append(after)
-        if (after := _next(chain[-1])) and after.op_type == "DequantizeLinear":  # rows of a quantized table
+        if (after := _next(chain[-1])) and after.op_type == "DequantizeLinear":
             chain.append(after)
-        plain_end = list(chain)
-        while not self._name(chain[-1].outputs[0]) and (after := _next(chain[-1])):
-            varying = [value for value in after.inputs if value is not None and value not in self._fixed]
-            passes_on = len(varying) == 1 or after.op_type in _WITH_COMPUTED_SETTINGS
-            if after.op_type.endswith("QuantizeLinear") or not passes_on:
-                break
+        first_float = list(chain)
+        while (after := _next(chain[-1])) and self._goes_on(chain[-1], after):
             chain.append(after)
         if name := self._name(chain[-1].outputs[0]):
             return self._match(chain[-1].outputs[0], name, chain), chain
-        if twin and not (twin.op_type == "Gather" or grid_of(_next(node))):
-            return self._match(plain_end[-1].outputs[0], twin.outputs[0].name, plain_end), plain_end
+        if twin_name and not grid_of(_next(node)):
+            return self._match(first_float[-1].outputs[0], twin_name, first_float), first_float
         return None, []
+
+    def _goes_on(self, last: ir.Node, after: ir.Node) -> bool:
+        """A layer goes on until a tensor that FP32 has too, then over its bias, which may be refitted."""
+        varying = [value for value in after.inputs if value is not None and value not in self._fixed]
+        if self._name(last.outputs[0]):
+            is_bias = after.op_type == "Add" and len(varying) == 1 and last.op_type != "Add"
+            return is_bias and bool(self._name(after.outputs[0]))
+        passes_on = len(varying) == 1 or after.op_type in _WITH_COMPUTED_SETTINGS
+        return passes_on and after not in self._weights and not after.op_type.endswith("QuantizeLinear")
 
     def source(self, node: ir.Node) -> Match | None:
         value = next((value for value in node.inputs if value is not None and value not in self._fixed), None)
@@ -278,7 +284,7 @@ class _Matcher:
         theirs = self._theirs.get(name or "")
         if theirs is None:
             return None
-        grid = grid_of(chain[-1]) if chain[-1].op_type != "DequantizeLinear" else None
+        grid = None if chain[-1].op_type == "DequantizeLinear" else grid_of(chain[-1])
         clamped = (grid and grid.low == 0) or any(node.op_type in _CLAMPS for node in chain)
         kept = {node.op_type for node in _readers_past_conversions(value)}
         foldable = {"BatchNormalization", *(_CLAMPS if clamped else ())} - kept

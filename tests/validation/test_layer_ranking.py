@@ -116,6 +116,22 @@ def test_a_scalar_folded_into_the_weights_is_no_error(tmp_path, study):
     ] * 2
 
 
+def test_a_shift_that_the_bias_takes_back_is_no_error(tmp_path, study):
+    def model(offset):
+        text = "(float[n,3,64] x) => (float[n,3,64] y) { s = Add(x, o)  a = MatMul(s, w)  y = Add(a, b) }"
+        weight, shift = gaussian(0, 64, 64), np.full(64, offset, np.float32)
+        return build(
+            text.replace("s =", f"s{offset} =").replace("(s,", f"(s{offset},"),
+            w=weight,
+            o=shift,
+            b=-shift @ weight,
+        )
+
+    quantized, reference = quantized_pair(model(1), tmp_path, "dynamic")
+    [layer] = study(quantized, saved(model(0), reference))
+    assert layer.own_snr_db > 25
+
+
 def test_a_batch_norm_folded_under_the_convolutions_name_is_matched(tmp_path, study):
     weight, gain = gaussian(0, 8, 4, 3, 3), np.linspace(1, 5, 8, dtype="f")
     head, zeros = "(float[n,4,8,8] x) => (float[n,8,6,6] y)", np.zeros(8, "f")

@@ -72,6 +72,7 @@ class _OnHost:
     timing: host.Timing | None = None
     optimized: host.Optimized = host.Optimized((), None)  # noqa: RUF009 (frozen)
     error: str | None = None
+    on_prompt: bool = False
 
 
 def build_report(
@@ -112,14 +113,16 @@ def report_on(
 
     judged: list[rows.Judged | None] = [None] * len(devices)
     warnings: list[str] = []
-    worst, batches, parts = 0, [], None
+    worst, batches, parts, data_is_suspect = 0, [], None, False
     if dataset is not None and on_host.task is not None:
         job = Job(subject.outputs, subject.node_names, devices, goal, on_host.task)
         runs = run_devices(subject.quantized_path, fp32, dataset, job, workspace, scheduler)
         comparisons = [conclude(runs.baseline, run.errors, goal) for run in runs.devices]
         judged = list(map(rows.Judged, comparisons, runs.devices))
-        worst = max(range(len(devices)), key=lambda i: (not comparisons[i].passed, comparisons[i].shortfall))
+        badness = [(not found.passed, round(found.shortfall, 1)) for found in comparisons]
+        worst = badness.index(max(badness))
         warnings += cautions.about_inputs(runs.baseline, notes.calibration_range or subject.input_ranges)
+        data_is_suspect = bool(warnings)
         warnings += cautions.about_outputs(comparisons[worst], runs.baseline)
         if not comparisons[worst].passed and not effort.damage_passes:
             effort = _EFFORTS["full"]
@@ -159,7 +162,7 @@ def report_on(
         provenance=record.Provenance(notes.command, _versions(), kernels_int8.backend(), notes.recipe),
     )
     advice = advise(report, {device.name: device for device in devices}, subject.original_names)
-    return replace(report, verdict=wording.verdict(report), advice=tuple(advice))
+    return replace(report, verdict=wording.verdict(report), advice=() if data_is_suspect else tuple(advice))
 
 
 def _try_on_host(
@@ -194,7 +197,9 @@ def _try_on_host(
         )
     except InputError as error:
         return _OnHost(task, error=str(error))
-    return _OnHost(task, host.timing((rounds if alone is None else alone)[:, 0], rounds[:, -1]), optimized)
+    timing = host.timing((rounds if alone is None else alone)[:, 0], rounds[:, -1])
+    has_empty_cache = any(not array.size and array.ndim >= 3 for array in feeds[0].values())
+    return _OnHost(task, timing, optimized, on_prompt=has_empty_cache)
 
 
 def _layer_samples(dataset: Dataset, effort: _Effort) -> list[Batch]:
@@ -222,6 +227,7 @@ def _host(found: _OnHost, workspace: Workspace) -> record.Host:
         fp32_ms=timing.reference_ms if timing else None,
         quantized_ms=timing.quantized_ms if timing else None,
         speedup=timing.speedup if timing else None,
+        timed_on_prompt=found.on_prompt,
         integer_share=rows.integer_share((k.integer, k.weights, k.multiply_adds) for k in kernels),
         conversion_time_share=found.optimized.conversion_share,
         float_kernels=tuple(kernel.name for kernel in kernels if not kernel.integer),

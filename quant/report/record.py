@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from quant.validation.layer_errors import Histogram
@@ -42,6 +41,7 @@ class Host:
     fp32_ms: float | None
     quantized_ms: float | None
     speedup: float | None
+    timed_on_prompt: bool
     integer_share: float | None
     conversion_time_share: float | None
     float_kernels: tuple[str, ...]
@@ -222,11 +222,11 @@ class Report:
 
         return render(self)
 
-    def summary(self, files: Sequence[Path] = ()) -> str:
-        """One screen of plain text. `files` are named at its end as where the full report is."""
+    def summary(self) -> str:
+        """One screen of plain text."""
         from quant.report.summary import summarize
 
-        return summarize(self, files)
+        return summarize(self)
 
 
 def _strict(value: Any) -> Any:

@@ -4,7 +4,6 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from pathlib import Path
 
 from quant.report import wording as say
 from quant.report.record import DeviceResult, FloatOps, Report
@@ -23,21 +22,19 @@ _PRECISION_WORDS = {
 }
 
 
-def summarize(report: Report, files: Sequence[Path]) -> str:
+def summarize(report: Report) -> str:
     lines = [*textwrap.wrap(_plain(report.verdict), _WIDTH, break_on_hyphens=False), ""]
     lines += _entry("Size", _size_and_speed(report))
     if report.data:
         lines += _device_table(report.devices)
     for label, text, most in (*_accuracy(report), *_layers(report), *_remarks(report)):
         lines += _entry(label, text, most)
-    # Flags and paths are there to be copied, so they are never cut or wrapped.
+    # Flags are there to be copied, so they are never cut or wrapped.
     for advice in report.advice:
         lines += [
             f"{'Try':{_INDENT}}{_plain(advice.flags)}",
             *_entry("", advice.why.split(". ")[0].rstrip(".")),
         ]
-    if files:
-        lines.append(f"{'Report':{_INDENT}}{_plain('  '.join(map(str, files)))}")
     return "\n".join(lines)
 
 

@@ -99,15 +99,18 @@ def too_few(report: Report) -> str | None:
 def speed(host: Host) -> str:
     if host.speedup is None:
         return "was not timed"
+    where = f"{'on a prompt ' * host.timed_on_prompt}on this {host.processor}"
     if host.is_slower:
-        return f"is SLOWER than FP32 on this {host.processor} ({host.speedup:.2f}x its speed)"
-    return f"runs {host.speedup:.2f}x as fast as FP32 on this {host.processor}"
+        return f"is SLOWER than FP32 {where} ({host.speedup:.2f}x its speed)"
+    return f"runs {host.speedup:.2f}x as fast as FP32 {where}"
 
 
 def if_slower(report: Report) -> str | None:
     """What to do about a file that is slower here, where no flag is advised for it."""
     if not report.host.is_slower or any(advice.flags == "--tune" for advice in report.advice):
         return None
+    if report.host.timed_on_prompt:
+        return "Decoding was not timed, and gains more from small weights: time it before you decide."
     return "Time it on the target device before you ship it. If that is this host, keep FP32 for speed."
 
 

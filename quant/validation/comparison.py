@@ -17,7 +17,7 @@ from quant.validation.evidence import Baseline, Errors, SampleError
 from quant.validation.goal import COLLAPSE_DB, Goal
 from quant.validation.intervals import wilson
 from quant.validation.metrics import Sample, Score, score
-from quant.validation.slices import Slice, find_slices, is_distribution
+from quant.validation.slices import Slice, can_slice, find_slices
 from quant.validation.spool import Spool
 from quant.validation.tally import (
     SNR_BOUND_DB,
@@ -157,7 +157,7 @@ class Judge:
             names=tuple(self._names),
             samples=len(samples),
             tallies=tuple(tally_reference(values, _is_batched(values, batch)) for values in outputs),
-            sliceable=tuple(values.dtype.kind == "f" and not is_distribution(values) for values in outputs),
+            sliceable=tuple(can_slice(values, batch.feed) for values in outputs),
             records=tuple([metric.record(sample) for sample in samples] for metric in task.metrics),
             inputs={
                 name: tally_reference(values.reshape(1, -1), True).whole()

@@ -24,7 +24,7 @@ class Baseline:
     names: tuple[str, ...]  # of the outputs
     samples: int
     tallies: tuple[Tally, ...]  # by output
-    sliceable: tuple[bool, ...]  # by output; the classes of one distribution are never slices
+    sliceable: tuple[bool, ...]  # by output
     records: tuple[list[Any], ...]  # by metric
     inputs: Mapping[str, Tally]  # the float inputs
 

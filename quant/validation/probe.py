@@ -18,7 +18,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.graph.workspace import Workspace
-from quant.validation.slices import Slice, find_slices, is_distribution
+from quant.validation.slices import Slice, can_slice, find_slices, is_cache
 from quant.validation.tally import as_numbers, difference, finite, power, same_shape, tally_reference
 from quant.validation.weights import fixed_values, reads
 
@@ -74,7 +74,7 @@ class Probe:
         for link in self._links:
             clean |= self._run(link, clean)
         expected = {name: as_numbers(clean[name]) for name in self._outputs}
-        chosen = list(_parts(expected)) if parts is None else parts
+        chosen = list(_parts(expected, feed)) if parts is None else parts
         signals = [
             power(_select(finite(expected[name]), piece)) if name in expected else 0 for name, piece in chosen
         ]
@@ -179,11 +179,11 @@ def _declare(value: ir.Value, example: Any) -> None:
         value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(example[0].dtype)))
 
 
-def _parts(outputs: Mapping[str, np.ndarray]) -> Iterator[Part]:
-    floats = {name: values for name, values in outputs.items() if values.dtype.kind == "f"}
-    for name, values in (floats or outputs).items():
-        plain = not floats or is_distribution(values)
-        slices = [] if plain else find_slices(tally_reference(values, batched=values.ndim > 1))
+def _parts(outputs: Mapping[str, np.ndarray], feed: Mapping[str, np.ndarray]) -> Iterator[Part]:
+    """Indices have no noise power, and a decoder's many caches would outweigh its logits."""
+    telling = {name: a for name, a in outputs.items() if a.dtype.kind == "f" and not is_cache(a, feed)}
+    for name, values in (telling or outputs).items():
+        slices = find_slices(tally_reference(values, values.ndim > 1)) if can_slice(values, feed) else []
         yield from ((name, piece) for piece in slices or (None,))
 
 

@@ -62,6 +62,20 @@ def find_slices(reference: Tally) -> list[Slice]:
     return found
 
 
+def can_slice(values: np.ndarray, feed: Mapping[str, np.ndarray]) -> bool:
+    """Not integers, the classes of one distribution, or a cache, whose first token is often nearly zero."""
+    return values.dtype.kind == "f" and not is_cache(values, feed) and not is_distribution(values)
+
+
+def is_cache(values: np.ndarray, feed: Mapping[str, np.ndarray]) -> bool:
+    """Whether an output is a decoder's past input, grown along one axis."""
+    pasts = (past for name, past in feed.items() if not past.size or name.startswith("past"))
+    return any(
+        past.ndim == values.ndim >= 3 and np.count_nonzero(np.subtract(values.shape, past.shape)) == 1
+        for past in pasts
+    )
+
+
 def is_distribution(values: np.ndarray) -> bool:
     """Whether `values` are probabilities that sum to one along the last or the second axis."""
     if values.dtype.kind != "f" or not values.size or not values.ndim or values.min() < 0:

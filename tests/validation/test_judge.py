@@ -53,6 +53,15 @@ def test_scores_that_became_zero_fail_although_the_whole_output_looks_clean(judg
     assert not comparison.passed and comparison.scores == ()
 
 
+def test_a_caches_first_token_is_no_slice(judge):
+    text = """(float[1,2,t,8] x, float[1,2,p,8] past) => (float[1,2,s,8] present)
+        { present = Concat<axis=2>(past, x) }"""
+    values = gaussian(0, 4, 1, 2, 6, 8) * np.float32([0.01, 1, 1, 1, 1, 1])[:, None]
+    feeds = [{"x": value, "past": np.zeros((1, 2, 0, 8), np.float32)} for value in values]
+    assert judge(values, text=text, feeds=feeds).compare(lambda feed: [feed["x"] + 0.01]).passed
+    assert not judge(values).compare(lambda feed: [feed["x"] + 0.01]).passed
+
+
 def test_a_lower_min_snr_does_not_lower_the_floor(judge):
     values = gaussian(0, 4, 1, 40)
     assert not judge(values, Goal(min_snr=3)).compare(lambda feed: [feed["x"] / 2]).passed

@@ -64,6 +64,7 @@ def test_wrong_preprocessing_gets_both_warnings(tmp_path):
     report = validate(*quantized_pair(classifier(), tmp_path), data, data_options=options)
     assert "far outside the calibration range" in report.warnings[0]
     assert "at chance" in report.warnings[1]
+    assert report.advice == ()
 
 
 def test_a_clear_loss_is_warned_about_unless_a_limit_judges_it(tmp_path):

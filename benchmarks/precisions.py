@@ -25,6 +25,7 @@ from scipy.special import logsumexp
 from tokenizers import Tokenizer
 
 import quant
+from quant.options import Precision
 
 WINDOW = 256
 GENERATED = 24
@@ -91,7 +92,7 @@ def round_to_nearest(arguments: argparse.Namespace, op_types: tuple[str, ...], p
     quantizer.model.save_model_to_file(str(path))
 
 
-def ours(arguments: argparse.Namespace, text: Path | None, precision: str, path: Path) -> None:
+def ours(arguments: argparse.Namespace, text: Path | None, precision: Precision, path: Path) -> None:
     quant.quantize(
         arguments.model,
         text,

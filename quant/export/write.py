@@ -58,10 +58,11 @@ def _write_tables(network: Network, plan: Plan, blocks: Blocks) -> None:
     for name, table in plan.tables.items():
         value = network.graph.initializers[name]
         weights = plan.layers[table.tied_to].weights if table.tied_to else table.weights
-        if weights is not None:
+        if weights is None:
+            if table.tied_to and table.column_scale is None:
+                share_float_table(network, value, network.layers[table.tied_to])
+        elif weights.block_size or weights.scale.size == 1 or "Gather" in network.device.scheme.per_channel:
             write_table(network, value, weights, table.column_scale, blocks)
-        elif table.tied_to and table.column_scale is None:
-            share_float_table(network, value, network.layers[table.tied_to])
 
 
 def _half_nodes(network: Network, plan: Plan) -> set[ir.Node]:

@@ -35,7 +35,7 @@ def plan_tables(network: Network, excluded: Collection[str], options: Options) -
             if not layer.is_convolution
             and layer.name not in excluded
             and sorted(layer.shape) == sorted(table.shape)
-            and (form.per_channel or layer.kind not in scheme.per_channel)
+            and (form.per_channel or layer.kind not in scheme.per_channel or options.precision == "fp16")
             and np.array_equal(layer.to_matrix(layer.float_weight())[0], table)
         )
         tied_to = next(tied, None)

@@ -34,11 +34,19 @@ def test_a_whole_graph_needs_two_casts(tmp_path, form, model, feed):
     assert written.simulated_snr(feed) > 55
 
 
-def test_a_tied_table_is_stored_once(tmp_path):
-    written = write(tmp_path, language_model(), precision="fp16")
+@pytest.mark.parametrize("device", ["cpu", "tensorrt"])
+def test_a_tied_table_is_stored_once(tmp_path, device):
+    written = write(tmp_path, language_model(), precision="fp16", device=device)
     assert written.stored_bytes == 2 * (301 * 64 + 64 * 64 + 64)
     assert written.ops["Cast"] == 1
     assert written.snr({"ids": tokens(9, 2)}) > 55
+
+
+def test_a_table_stays_in_fp16_where_it_cannot_share_its_heads_scales(tmp_path):
+    options = {"precision": "fp16", "device": "tensorrt", "layers": {"head": "int8"}}
+    written = write(tmp_path, language_model(), tokens(1, 16), **options)
+    assert written.layers["embed"]["precision"] == "fp16"
+    assert written.snr({"ids": tokens(9, 2)}) > 25
 
 
 def test_layers_that_overflow_on_the_data_stay_in_fp32(tmp_path):

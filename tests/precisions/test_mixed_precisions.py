@@ -153,7 +153,7 @@ def test_a_saved_recipe_writes_the_same_file(tmp_path, precision):
 
 @pytest.mark.parametrize("precision", ["int8", "w4", "fp16"])
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch, precision):
-    monkeypatch.setattr("quant.graph.save.SINGLE_FILE_BYTES", 20_000)
+    monkeypatch.setattr("quant.graph.save.SINGLE_FILE_BYTES", 30_000)
     written = write(tmp_path, language_model(256), tokens(1, 8), precision=precision, fast=True)
-    assert written.result.path.stat().st_size < 20_000 < (tmp_path / "out.onnx.data").stat().st_size
+    assert written.result.path.stat().st_size < 30_000 < (tmp_path / "out.onnx.data").stat().st_size
     assert written.snr({"ids": tokens(9, 2)}) > 13

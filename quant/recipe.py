@@ -31,6 +31,7 @@ class LayerChoice:
     rounding: Rounding | None = None
     refit: float | None = None
     """How much of the least-squares correction to the weights is applied, from 0 to 1."""
+    restore_gain: bool | None = None
     bias_correction: bool | None = None
 
 

@@ -8,69 +8,74 @@ needs new Mul nodes has to save enough noise to pay for them.
 """
 
 import itertools
-import os
 from collections.abc import Collection
 
 import numpy as np
 
 from quant.ops.layers import name_of
-from quant.planning.costs import Timer
+from quant.planning.damage import QUIET, Damage
 from quant.planning.gains import nearest_gains, record_gains
-from quant.planning.network import Network
 from quant.planning.noise import NoiseModel
-from quant.planning.plan import Placement
 from quant.planning.regions import find_regions
-from quant.planning.rescaling import Context, Equalized, RegionEdit
-from quant.planning.statistics import Statistics
+from quant.planning.rescaling import Context, RegionEdit
 from quant.recipe import Recipe, Rescaling
 
 _LEAST_IMPROVEMENT = 0.95
 
 # Error feedback removes about this much of a weight matrix's rounding noise.
-_FITTED_WEIGHT_SHARE = float(os.environ.get("X_WS", 0.4))
+_FITTED_WEIGHT_SHARE = 0.4
+
+# What a new node must save: at least, and for doubling the model's time. Beside float ops that is noise
+# relative to the next layer's signal; between integer kernels, a share of the measured output noise.
+_LOCAL_PRICES = (3e-4, 0.25)
+_MEASURED_PRICES = (0.005, 6.0)
 
 
-def equalize(
-    network: Network,
-    placement: Placement,
-    quantized: Collection[str],
-    statistics: Statistics,
-    recipe: Recipe,
-    frozen: Collection[str],
-    timer: Timer,
-) -> Equalized:
-    """Rescale the network in place. Nodes named in `frozen` keep their weights."""
-    result, recorded = Equalized(), []
-    context = Context(network, placement, statistics, frozen, timer, timer.time(placement), result)
+def equalize(context: Context, quantized: Collection[str], recipe: Recipe, damage: Damage | None) -> None:
+    """Rescale the network in place. Regions that would break a run of integer kernels wait for `damage`."""
+    network, result = context.network, context.result
     for region in find_regions(network):
+        if not result.settled.isdisjoint(region.channels):
+            continue
         edit = RegionEdit(region, context)
+        choice = recipe.rescaling.get(region.name)
         allowed = recipe.allowed.smoothing if edit.is_smoothing else recipe.allowed.equalization
-        if not edit.is_possible(quantized) or not (allowed or region.name in recipe.rescaling):
+        if not (allowed or choice) or not edit.is_possible(quantized):
+            continue
+        if damage is None and edit.breaks_integer_run:
             continue
         noise = NoiseModel(
             network,
             region,
-            statistics,
+            context.statistics,
             quantized,
             edit.producers,
             final=network.is_final(region.channels),
             weight_share=_FITTED_WEIGHT_SHARE if recipe.allowed.error_feedback else 1.0,
         )
         gains = _Gains(noise)
-        choice = recipe.rescaling.get(region.name) or _choose(noise, gains, edit)
-        result.choices[region.name] = choice
+        choice = result.choices[region.name] = choice or _choose(noise, gains, edit, damage)
+        result.settled.update(region.channels)
         if choice != Rescaling():
-            recorded += edit.apply(*gains.of(choice, edit.can_centre))
-    record_gains(network.model, recorded)
-    return result
+            edit.apply(*gains.of(choice, edit.can_centre))
+    record_gains(network.model, result.kept_names)
 
 
-def _choose(noise: NoiseModel, gains: "_Gains", edit: RegionEdit) -> Rescaling:
+def _choose(noise: NoiseModel, gains: "_Gains", edit: RegionEdit, damage: Damage | None) -> Rescaling:
+    ones = gains.of(Rescaling(), False)
+    (least, per_time), unit = _LOCAL_PRICES, 1.0
+    if damage is not None:
+        caused = damage.of(map(name_of, noise.tensors)) / (damage.under(edit.placement) + QUIET)
+        (least, per_time), unit = _MEASURED_PRICES, noise.activation_noise(*ones) / (caused + 1e-9)
+    prices = [
+        unit * sum(max(least, per_time * t) for t in edit.added_times(centred)) for centred in (False, True)
+    ]
+
     def cost(choice: Rescaling) -> float:
-        return noise.noise(*gains.of(choice, edit.can_centre)) + edit.price(choice.centre)
+        return noise.noise(*gains.of(choice, edit.can_centre)) + prices[choice.centre]
 
-    untouched = noise.noise(*gains.of(Rescaling(), False))
-    if edit.price(False) >= untouched:
+    untouched = noise.noise(*ones)
+    if prices[False] >= untouched:
         return Rescaling()
     candidates = itertools.product(
         (0.0, 0.25, 0.5, 0.75, 1.0),

@@ -3,13 +3,15 @@
 With D = X_float - X, and H the damped covariance of X:
 
     refit:     W' = W + rate * (H^-1 X^T D W^T)^T      least squares, from the noisy input to the true output
+    gain:      W' = W' / slope(X W'^T, X_float W^T)
     rounding:  Q  = W' rounded with error feedback through H
     bias:      b' = b + W mean(X_float) - Q mean(X)
 
-Held-out rows set the rate, and decide whether the other two steps are kept.
+Least squares and clipping both shrink a signal a little. Each Relu after a negative bias magnifies the
+loss, so over many layers it compounds, and the gain step undoes it. Held-out rows set the rate, and decide
+whether the other steps are kept.
 """
 
-import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,8 +23,11 @@ from quant.planning.plan import Weights
 from quant.planning.rounding import Factor, WeightFormat, nearest, with_feedback
 from quant.recipe import LayerChoice
 
-_MOST_JUDGED_OUTPUTS = 1024
-_DAMP = float(os.environ.get("X_DAMP", 0.1))
+_MOST_JUDGED_OUTPUTS = 512
+_MOST_SLOPE_ROWS = 1536
+
+# The covariance's diagonal is raised by the first share, and by the second for each column per row.
+_LEAST_DAMPING, _DAMPING = 0.01, 0.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Evidence:
         patches, energy = self.fit.quantized.take(columns, 2), self.energy[:, columns]
         covariance = patches.mT @ patches
         # The fewer rows there are for each column, the less their correlations are believed.
-        damping = 0.01 + _DAMP * len(columns) / patches.shape[1]
+        damping = _LEAST_DAMPING + _DAMPING * len(columns) / patches.shape[1]
         floor = np.where(energy.any(1), 1e-7 * energy.max(1), 1)[:, None]
         diagonal = np.arange(len(columns))
         covariance[:, diagonal, diagonal] += (
@@ -86,6 +91,15 @@ class Evidence:
                 )
                 result[group][:, columns] = solved.T
         return result
+
+
+def _slope(rows: Rows, matrix: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    """For each group [groups, 1, 1], the slope of the fitted layer's output against the float one."""
+    some = slice(None, None, 1 + rows.drift.shape[1] // _MOST_SLOPE_ROWS)
+    quantized = np.ascontiguousarray(rows.quantized[:, some])
+    exact = (quantized + rows.drift[:, some]) @ matrix.mT  # [groups, rows, outputs]
+    error, power = (np.einsum("gro,gro->g", exact, other) for other in (quantized @ fitted.mT - exact, exact))
+    return 1 + np.clip(error / (power + 1e-30), -0.25, 0.25)[:, None, None]
 
 
 def fit_layer(
@@ -112,6 +126,15 @@ def fit_layer(
         correction *= np.float32(rate)
         target = np.add(correction, matrix, out=correction)
 
+    restores = given.restore_gain
+    if allowed.refit and restores is not False and missing.any():
+        some = matrix[:, judged], target[:, judged]
+        slope = _slope(evidence.fit, *some)
+        if restores is None:
+            fresh = _slope(held_out, *some)
+            restores = bool(np.square(fresh / slope - 1).sum() < np.square(fresh - 1).sum())
+        target = target / slope if restores else target
+
     weights = nearest(target, form, evidence.energy)
     rounding, left = given.rounding or "nearest", residual(weights)
     if given.rounding == "feedback" or (given.rounding is None and allowed.error_feedback):
@@ -128,7 +151,7 @@ def fit_layer(
         helps = np.square(mean_left).sum() < np.square(mean_left + shift[..., judged]).sum()
         corrects = allowed.bias_correction and bool(helps)
     corrects = corrects and evidence.centred
-    choice = LayerChoice(rounding=rounding, refit=rate, bias_correction=corrects)
+    choice = LayerChoice(rounding=rounding, refit=rate, restore_gain=restores, bias_correction=corrects)
     return weights, shift.ravel() if corrects else None, choice
 
 

@@ -24,6 +24,9 @@ _MOST_OUTPUTS = 1024
 # A held-out channel's peak stands for this many clipped values.
 _CLIPPED_PER_PEAK = 4
 
+# How far values beyond a channel's extreme reach, as a share of that extreme.
+_TAIL = 0.2
+
 
 @dataclass(frozen=True)
 class Consumer:
@@ -62,10 +65,11 @@ def importance(region: Region, consumers: list[Consumer], statistics: Statistics
     for consumer in consumers:
         weights += region.total(consumer.layer.data, consumer.energy / consumer.signal / len(consumers))
     for value in region.channels:
-        if value.name in statistics.fit and region.leaks(value) and (final or not consumers):
+        is_result = final or value.is_graph_output()
+        if value.name in statistics.fit and region.leaks(value) and (is_result or not consumers):
             power = statistics.fit[value.name].mean_square + _TINY
             relative_to = (
-                np.maximum(power, 1e-10 * power.max()) if final else np.full_like(power, power.mean())
+                np.maximum(power, 1e-10 * power.max()) if is_result else np.full_like(power, power.mean())
             )
             weights += region.total(value, (power > _TINY) / relative_to / len(power))
     return weights
@@ -98,8 +102,11 @@ class NoiseModel:
                 self.producer_peaks[value] = np.abs(matrix).max(2).ravel()
                 self.producer_energy[value] = matrix.shape[2] * variance(self._fit(layer.data)).mean()
 
+    def activation_noise(self, gain: np.ndarray, centre: np.ndarray) -> float:
+        return sum(self._tensor_noise(value, gain, centre) for value in self.tensors)
+
     def noise(self, gain: np.ndarray, centre: np.ndarray) -> float:
-        total = sum(self._activation_noise(value, gain, centre) for value in self.tensors)
+        total = self.activation_noise(gain, centre)
         total += sum(self._consumer_noise(consumer, gain) for consumer in self.consumers)
         for value, peaks in self.producer_peaks.items():
             channels = self.region.channels[value]
@@ -111,7 +118,7 @@ class NoiseModel:
     def _fit(self, value: ir.Value) -> calib.TensorStats:
         return self.statistics.fit[name_of(value)]
 
-    def _activation_noise(self, value: ir.Value, gain: np.ndarray, centre: np.ndarray) -> float:
+    def _tensor_noise(self, value: ir.Value, gain: np.ndarray, centre: np.ndarray) -> float:
         channels = self.region.channels[value]
         gain, centre, stats = gain[channels], centre[channels], self._fit(value)
         low = min(0.0, ((stats.minimum - centre) * gain).min())
@@ -120,9 +127,17 @@ class NoiseModel:
             low, high = min(low, -high), max(high, -low)
         held_out = self.statistics.held_out.get(name_of(value), stats)
         rounded = np.where(centre == 0, held_out.nonzero, 1) * ((high - low) / 255) ** 2 / 12
-        above = np.maximum((held_out.maximum - centre) * gain - high, 0)
-        below = np.maximum(low - (held_out.minimum - centre) * gain, 0)
-        clipped = _CLIPPED_PER_PEAK * (np.square(above) + np.square(below)) / max(1, np.max(held_out.count))
+        clipped = np.zeros(len(gain))
+        for bound, seen, fresh in (
+            (high, stats.maximum, held_out.maximum),
+            (low, stats.minimum, held_out.minimum),
+        ):
+            beyond = np.maximum(np.sign(bound) * ((fresh - centre) * gain - bound), 0)
+            clipped += _CLIPPED_PER_PEAK * np.square(beyond) / max(1, np.max(held_out.count))
+            # One value in `count` will pass the extreme seen so far, by an exponential amount.
+            tail = _TAIL * np.abs(seen - stats.mean) * gain * (seen != 0) + _TINY
+            headroom = np.abs(bound - (seen - centre) * gain)
+            clipped += 2 * np.square(tail) * np.exp(-headroom / tail) / max(1, np.max(stats.count))
         return float(self.importance[channels] @ ((rounded + clipped) / np.square(gain)))
 
     def _consumer_noise(self, consumer: Consumer, gain: np.ndarray) -> float:

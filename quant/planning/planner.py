@@ -15,17 +15,19 @@ from quant.graph.workspace import Workspace
 from quant.ops.layers import Layer, name_of
 from quant.options import STATIC, LayerPrecision
 from quant.planning.costs import Timer
+from quant.planning.damage import Damage
 from quant.planning.equalization import equalize
 from quant.planning.grids import GridMaker
 from quant.planning.half import place_half
 from quant.planning.network import Network
 from quant.planning.placement import place, quantized_inputs
 from quant.planning.plan import LayerPlan, Placement, Plan
+from quant.planning.rescaling import Context, Equalized
 from quant.planning.sensitivity import choose_float_layers
 from quant.planning.statistics import Data, Statistics
 from quant.planning.sweep import round_layer, set_weights, weight_format
 from quant.planning.tables import plan_tables
-from quant.recipe import Recipe
+from quant.recipe import Recipe, Rescaling
 
 # How many calls of an If, Loop or Scan body it is calibrated on.
 _BODY_CALLS = 256
@@ -71,14 +73,11 @@ class Planner:
             self._place(layers),
             tables=plan_tables(network, request.excluded, recipe.options),
         )
-        if self._statistics is not None:
-            self._avoid_unbounded(plan, self._statistics)
-            self._equalize(plan, self._statistics)
-        self._obey_recipe(plan)
-        if self._statistics is not None:
-            self._grids = GridMaker(network, self._statistics, recipe)
-        self._update(plan)
-        self._keep_sensitive_in_float(plan)
+        if data is None or self._statistics is None:
+            self._obey_recipe(plan)
+            self._update(plan)
+        else:
+            self._calibrate(plan, data, self._statistics)
         self._keep_small_weights(plan)
         set_weights(plan, data, recipe)
         self._fitted = plan
@@ -195,15 +194,36 @@ class Planner:
                         plan.layers[name_of(node)] = LayerPlan("fp32", "its activations reach infinity")
             plan.placement = self._place(plan.layers)
 
-    def _equalize(self, plan: Plan, statistics: Statistics) -> None:
-        recipe, rounded = self.request.recipe, set(self._rounded_tensors(plan))
-        if not rounded or not (recipe.allowed.equalization or recipe.allowed.smoothing or recipe.rescaling):
-            return
+    def _calibrate(self, plan: Plan, data: Data, statistics: Statistics) -> None:
+        """Cheap rescaling first; then, by measured damage, float layers and the rescaling that costs time."""
+        network, recipe = self._network, self.request.recipe
+        self._avoid_unbounded(plan, statistics)
         frozen = {*self.request.excluded, *(name for name, decided in plan.layers.items() if decided.exact)}
-        timer = Timer(self._network, self.request.costs)
-        done = equalize(self._network, plan.placement, rounded, statistics, recipe, frozen, timer)
-        plan.rescaling = done.choices
-        self._in_float |= done.new_nodes
+        done = Equalized(choices=plan.rescaling, new_nodes=self._in_float)
+
+        def rescale(damage: Damage | None) -> None:
+            rounded = set(self._rounded_tensors(plan))
+            if rounded and (recipe.allowed.equalization or recipe.allowed.smoothing or recipe.rescaling):
+                timer = Timer(network, self.request.costs)
+                time = timer.time(plan.placement)
+                equalize(
+                    Context(network, plan.placement, statistics, frozen, timer, time, done),
+                    rounded,
+                    recipe,
+                    damage,
+                )
+
+        rescale(None)
+        self._obey_recipe(plan)
+        self._grids = GridMaker(network, statistics, recipe)
+        self._update(plan)
+        damage = Damage(plan, data.select or data.fit)
+        self._keep_sensitive_in_float(plan, damage)
+        decided = len(plan.rescaling)
+        rescale(damage)
+        if any(choice != Rescaling() for choice in list(plan.rescaling.values())[decided:]):
+            self._grids = GridMaker(network, statistics, recipe)
+            self._update(plan)
         for name, table in plan.tables.items():
             plan.tables[name] = replace(table, column_scale=done.input_gains.get(table.tied_to or ""))
 
@@ -222,17 +242,17 @@ class Planner:
             reason = "" if is_usual else choice.reason or "set by the recipe"
             plan.layers[name] = LayerPlan(choice.precision, reason, is_exact)
 
-    def _keep_sensitive_in_float(self, plan: Plan) -> None:
+    def _keep_sensitive_in_float(self, plan: Plan, damage: Damage) -> None:
         recipe = self.request.recipe
         movable = [n for n in plan.layers if n in plan.placement.integer and not recipe.choice(n).precision]
-        if self._data is None or not recipe.allowed.float_layers or not movable:
+        if not recipe.allowed.float_layers or not movable:
             return
         fallback = choose_float_layers(
             plan,
-            self._data.select or self._data.fit,
+            damage,
             movable,
             lambda names: self._place(plan.layers, names),
-            self.request.costs,
+            Timer(self._network, self.request.costs),
             recipe.options,
         )
         if fallback is not None:

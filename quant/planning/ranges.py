@@ -9,7 +9,6 @@ So a tail that f flattens costs nothing to cut. Rounding errors average out down
 errors all point one way and hit the strongest features: hence the penalty.
 """
 
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,7 +18,7 @@ import calib
 from quant.graph.values import constant
 from quant.ops.table import data_inputs, op_of
 
-_CLIPPING_PENALTY = float(os.environ.get("X_P", 8.0))
+_CLIPPING_PENALTY = 8.0
 _FINAL_CLIPPING_PENALTY = 1e4
 
 # Candidate bounds and histogram bins: this many to an octave, for this many octaves below the extreme.

@@ -1,6 +1,5 @@
 """Applies channel gains to a region of the graph, and says what the nodes that it adds would cost."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -17,10 +16,6 @@ from quant.planning.regions import Region
 from quant.planning.statistics import Statistics
 from quant.recipe import Rescaling
 
-# The noise, relative to the signal, that a new node must save: at least, and for doubling the model's time.
-_LEAST_PRICE = float(os.environ.get("X_NODE", 3e-4))
-_PRICE_OF_TIME = float(os.environ.get("X_TIME", 0.25))
-
 
 @dataclass
 class Equalized:
@@ -29,6 +24,10 @@ class Equalized:
     """These work in float."""
     input_gains: dict[str, np.ndarray] = field(default_factory=dict)
     """What each layer's weight columns were divided by."""
+    settled: set[ir.Value] = field(default_factory=set)
+    """The tensors of the regions already decided."""
+    kept_names: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
+    """The rescaled tensors that still have their names, with their axes and gains."""
 
 
 @dataclass(frozen=True)
@@ -84,21 +83,28 @@ class RegionEdit:
             and self.context.statistics.has_channels(tensors)
         )
 
-    def price(self, centred: bool) -> float:
-        """The noise that the new nodes must save. Between integer kernels they also cost two crossings."""
-        times = []
-        for value in (*self.inserted, *self.restored, *(self.inserted if centred else ())):
-            is_read_as_integers = any(node.name in self.placement.integer for node in value.consumers())
-            breaks = value.name in self.placement.produced and is_read_as_integers
-            times.append(self.context.timer.elementwise(self.network.size(value), crossings=2 * breaks))
+    @property
+    def breaks_integer_run(self) -> bool:
+        return any(map(self._is_between_kernels, (*self.inserted, *self.restored)))
+
+    def added_times(self, centred: bool) -> list[float]:
+        """For each new node, its share of the model's time. Between integer kernels it takes crossings too."""
+        timer, size = self.context.timer, self.network.size
+        values = (*self.inserted, *self.restored, *(self.inserted if centred else ()))
+        times = [
+            timer.elementwise(size(value), crossings=2 * self._is_between_kernels(value)) for value in values
+        ]
         if centred:
             unbiased = (layer for layer in self.region.consumers if layer.kind == "MatMul" and not layer.bias)
-            times += [self.context.timer.elementwise(self.network.size(layer.output)) for layer in unbiased]
-        return sum(max(_LEAST_PRICE, _PRICE_OF_TIME * time / self.context.total_time) for time in times)
+            times += [timer.elementwise(size(layer.output)) for layer in unbiased]
+        return [time / self.context.total_time for time in times]
 
-    def apply(self, gain: np.ndarray, centre: np.ndarray) -> list[tuple[str, int, np.ndarray]]:
-        """Returns the tensors that kept their names, with their axes and gains."""
-        channels, kept = self.region.channels, []
+    def _is_between_kernels(self, value: ir.Value) -> bool:
+        is_read_as_integers = any(node.name in self.placement.integer for node in value.consumers())
+        return value.name in self.placement.produced and is_read_as_integers
+
+    def apply(self, gain: np.ndarray, centre: np.ndarray) -> None:
+        channels, kept = self.region.channels, self.context.result.kept_names
         for layer in self.region.consumers:
             self._scale_input(layer, gain[channels[layer.data]], centre[channels[layer.data]])
         for value, ids in channels.items():
@@ -118,7 +124,6 @@ class RegionEdit:
             else:
                 kept.append((name, self.network.axes[name], own))
             self.context.statistics.rescale(name, name_of(value), own, offset)
-        return kept
 
     def _takes_bias(self, layer: Layer) -> bool:
         return layer.kind != "MatMul" or "MatMul" in self.network.device.placement.float_output
@@ -191,3 +196,4 @@ class RegionEdit:
         assert node is not None
         node.name = self.network.editor.fresh(f"{self.region.name}_gain")
         self.context.result.new_nodes.add(node.name)
+        self.context.result.settled.update(node.outputs)

@@ -1,35 +1,26 @@
 """Picks the few layers that are worth leaving in float when no limit was asked for.
 
-The float model is run with one layer's activations rounded at a time, which gives each tensor's share
-of the output noise. Layers then move to float in order of noise removed for the time and the
-multiply-adds given up, until either budget is spent or no move matters.
+Layers move to float in order of the output noise removed for the time and the multiply-adds given up,
+until either budget is spent or no move is worth its price.
 """
 
-import itertools
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
-from quant.devices.profile import Costs
 from quant.ops.layers import name_of
-from quant.ops.table import data_inputs, op_of
 from quant.options import Options
 from quant.planning.costs import Timer
+from quant.planning.damage import QUIET, Damage
 from quant.planning.plan import Placement, Plan
-from quant.planning.statistics import Batches
-from quant.validation.probe import Probe
 
-# The probes together cost about this many multiply-adds, on 1 to 4 samples.
-_PROBE_MACS = float(os.environ.get("X_PROBE", 1.5e11))
+# What a move must take off the natural logarithm of the noise: at least, for the whole of the time
+# budget, and for all the multiply-adds.
+_LEAST_GAIN, _GAIN_FOR_TIME, _GAIN_FOR_MACS = 0.02, 0.48, 0.5
 
-# Output noise, relative to the signal, below which nothing is gained.
-_QUIET = 1e-4
+# The time budget grows in proportion once the moves have bought more than this.
+_USUAL_GAIN_DB = 8
 
-# The share of the noise that a move must remove: at least, for the whole of the time budget, and
-# for all the multiply-adds.
-_LEAST_GAIN, _NOISE_FOR_TIME, _NOISE_FOR_MACS = 0.02, float(os.environ.get("X_RATE", 0.48)), 0.5
 _CANDIDATES = 10
 
 Replace = Callable[[Collection[str]], Placement]
@@ -42,105 +33,69 @@ class Fallback:
     note: str
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    placement: Placement
+    noise: float
+    time: float
+
+    def gain_db(self, later: "_Outcome") -> float:
+        return 10 * math.log10(self.noise / later.noise)
+
+
 def choose_float_layers(
-    plan: Plan, batches: Batches, movable: Collection[str], replace: Replace, costs: Costs, options: Options
+    plan: Plan, damage: Damage, movable: Collection[str], replace: Replace, timer: Timer, options: Options
 ) -> Fallback | None:
-    network = plan.network
+    network, total_macs = plan.network, plan.network.total_macs
     macs = {name: network.macs(layer) for name, layer in network.layers.items()}
-    spent = sum(macs[name] for name in macs if name not in plan.placement.integer)
-    spare_macs = options.float_share * network.total_macs - spent
+    spare_macs = options.float_share * total_macs - sum(
+        macs[n] for n in macs if n not in plan.placement.integer
+    )
     if not any(macs[name] <= spare_macs for name in movable):
         return None
-    groups = _groups(plan)
-    damage = _measure(plan, groups, batches)
-    timer = Timer(network, costs)
 
-    def outcome(layers: Collection[str]) -> tuple[float, float]:
-        placement = replace(layers)
-        return sum(damage.get(name, 0.0) for name, _ in placement.quantized), timer.time(placement)
+    def outcome(layers: Iterable[str]) -> _Outcome:
+        placement = replace(tuple(layers))
+        return _Outcome(placement, damage.under(placement) + QUIET, timer.time(placement))
 
-    first_noise, first_time = noise, time = outcome(())
-    allowed_time = first_time * (1 + options.float_time)
+    def worth(move: tuple[str, ...], after: _Outcome) -> float:
+        allowed = options.float_time * max(1, first.gain_db(after) / _USUAL_GAIN_DB)
+        if after.time > first.time * (1 + allowed):
+            return 0
+        price = _LEAST_GAIN + _GAIN_FOR_MACS * sum(macs[name] for name in move) / total_macs
+        price += _GAIN_FOR_TIME * max(after.time - now.time, 0) / first.time / (options.float_time + 1e-9)
+        return math.log(now.noise / after.noise) / price
+
+    first = now = outcome(())
     reasons: dict[str, str] = {}
-    while noise > _QUIET:
-        best = None
-        for move in _moves(plan, groups, damage, replace(reasons)):
-            move_macs = sum(macs[name] for name in move)
-            if move_macs > spare_macs or not all(name in movable for name in move):
-                continue
-            new_noise, new_time = outcome([*reasons, *move])
-            gained, slowed = (noise - new_noise) / noise, (new_time - time) / first_time
-            price = (
-                _NOISE_FOR_TIME * max(slowed, 0) / (options.float_time + 1e-9)
-                + _NOISE_FOR_MACS * move_macs / network.total_macs
-                + _LEAST_GAIN
-            )
-            worth = gained / price
-            is_wanted = worth > 1 and new_time <= allowed_time
-            if is_wanted and (best is None or worth > best[0]):
-                best = worth, move, new_noise, new_time, move_macs
-        if best is None:
+    while True:
+        outcomes = {
+            move: outcome([*reasons, *move])
+            for move in _moves(plan, damage, now.placement)
+            if sum(macs[name] for name in move) <= spare_macs and all(name in movable for name in move)
+        }
+        move = max(outcomes, key=lambda move: worth(move, outcomes[move]), default=None)
+        if move is None or worth(move, outcomes[move]) <= 1:
             break
-        share = (noise - best[2]) / first_noise
-        _, move, noise, time, move_macs = best
-        spare_macs -= move_macs
+        share = (now.noise - outcomes[move].noise) / first.noise
         reasons |= dict.fromkeys(move, f"sensitive: rounding around it made {share:.0%} of the output noise")
+        now = outcomes[move]
+        spare_macs -= sum(macs[name] for name in move)
     if not reasons:
         return None
-    gain = 10 * np.log10(first_noise / max(noise, _QUIET / 10))
     count = f"{len(reasons)} sensitive layer{'s stay' if len(reasons) > 1 else ' stays'} in float"
     return Fallback(
         reasons,
-        f"{count}: about {gain:.1f} dB less rounding noise at the outputs, "
-        f"for an estimated {time / first_time - 1:+.0%} in time.",
+        f"{count}: about {first.gain_db(now):.1f} dB less rounding noise at the outputs, "
+        f"for an estimated {now.time / first.time - 1:+.0%} in time.",
     )
 
 
-def _groups(plan: Plan) -> list[list[str]]:
-    """The tensors whose rounding adds noise, grouped by the last layer before them."""
-    owner: dict[str, int] = {}
-    groups: dict[int, list[str]] = {}
-    quantized = {name for name, _ in plan.placement.quantized}
-    for index, value in enumerate(plan.network.graph.inputs):
-        if value.name in quantized:
-            groups[-1 - index] = [name_of(value)]
-    for index, node in enumerate(plan.network.graph):
-        earlier = [owner[name_of(value)] for value in data_inputs(node) if value.name in owner]
-        group = index if node.name in plan.network.layers or not earlier else max(earlier)
-        for value in node.outputs:
-            owner[value.name or ""] = group
-            is_copy = op_of(node).role == "movement" and node.name in plan.placement.integer
-            if value.name in quantized and not is_copy:
-                groups.setdefault(group, []).append(name_of(value))
-    return list(groups.values())
-
-
-def _measure(plan: Plan, groups: list[list[str]], batches: Batches) -> dict[str, float]:
-    network = plan.network
-    grids = {name: grid for (name, _), grid in plan.grids.items()}
-    probe = Probe(network.model, [name for group in groups for name in group], network.workspace)
-    count = int(np.clip(_PROBE_MACS // (network.total_macs * len(groups) / 2 + 1), 1, 4))
-
-    def rounded(name: str, values: np.ndarray) -> np.ndarray:
-        return grids[name].dequantize(grids[name].quantize(values))
-
-    found = np.mean(
-        [probe.damage(batch.feed, groups, rounded) for batch in itertools.islice(batches, count)], 0
-    )
-    return {
-        name: min(total, 1e3) / len(group)
-        for group, total in zip(groups, found, strict=True)
-        for name in group
-    }
-
-
-def _moves(
-    plan: Plan, groups: list[list[str]], damage: Mapping[str, float], placement: Placement
-) -> Iterable[tuple[str, ...]]:
+def _moves(plan: Plan, damage: Damage, placement: Placement) -> Iterable[tuple[str, ...]]:
     """For the noisiest groups left: the layer before, the layers after, and both."""
     quantized = {name for name, _ in placement.quantized}
-    left = [[name for name in group if name in quantized] for group in groups]
-    left.sort(key=lambda group: -sum(damage[name] for name in group))
+    left = [[name for name in group if name in quantized] for group in damage.groups]
+    left.sort(key=damage.of, reverse=True)
     values = plan.network.values
     moves: dict[tuple[str, ...], None] = {}
     for group in left[:_CANDIDATES]:

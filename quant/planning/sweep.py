@@ -4,7 +4,6 @@ Each layer is fitted on what the already quantized layers before it really give 
 """
 
 import itertools
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -27,15 +26,15 @@ from quant.progress import track
 from quant.recipe import Recipe
 
 # Samples are carried while they cost less than this many multiply-adds, within these counts.
-_SWEEP_MACS = float(os.environ.get("X_MACS", 2e11))
+_SWEEP_MACS = 2e11
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 64
 
 # A layer is fitted on about this many patches for each of its columns, within a memory budget.
-_ROWS_PER_COLUMN = int(os.environ.get("X_ROWS", 4))
+_ROWS_PER_COLUMN = 4
 _FEWEST_ROWS, _MOST_ELEMENTS = 6144, 12 << 20
 
 # The most columns whose correlations are used together. Coarser weights have more to gain from them.
-_WIDEST, _WIDEST_FOR_4_BITS = int(os.environ.get("X_WIDE", 1536)), 4096
+_WIDEST, _WIDEST_FOR_4_BITS = 1536, 4096
 
 
 def weight_format(plan: Plan, layer: Layer, block_size: int) -> WeightFormat:
@@ -119,9 +118,9 @@ class _Sweep:
         else:
             given = self.recipe.choice(layer.name)
             if layer.shares_weight:  # all its users must arrive at the same integers, to store them once
-                given = replace(given, rounding="nearest", refit=0.0)
+                given = replace(given, rounding="nearest", refit=0.0, restore_gain=False)
             elif any(table.tied_to == layer.name for table in plan.tables.values()):
-                given = replace(given, refit=0.0)
+                given = replace(given, refit=0.0, restore_gain=False)
             matrix, form = layer.to_matrix(layer.float_weight()), weight_format(plan, layer, block_size)
             weights, shift, choice = fit_layer(matrix, form, evidence, self.recipe.allowed, given)
             bias = layer.float_bias()

@@ -19,7 +19,7 @@ def with_techniques(folder, **techniques):
 
 @pytest.mark.parametrize(
     ("activation", "lowest"),
-    [("b = Relu(a)", 0), ("s = Sigmoid(a) b = Mul(a, s)", -12), ("b = HardSwish(a)", -3.3)],
+    [("b = Relu(a)", 0), ("s = Sigmoid(a) b = Mul(a, s)", -12), ("b = HardSwish(a)", -4.5)],
 )
 def test_a_tail_that_the_activation_flattens_is_cut_off(tmp_path, activation, lowest):
     text = f"{IMAGE} {{a = Conv(x, w, bias) {activation} y = Conv(b, v)}}"

@@ -1,0 +1,73 @@
+"""Measures how much of the output noise each quantized activation causes.
+
+The float model is run with the activations of one layer rounded at a time.
+"""
+
+import itertools
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from quant.ops.layers import name_of
+from quant.ops.table import data_inputs, op_of
+from quant.planning.plan import Placement, Plan
+from quant.planning.statistics import Batches
+from quant.validation.probe import Probe
+
+# The probes together cost about this many multiply-adds, on 1 to 4 samples.
+_PROBE_MACS = 1.5e11
+
+QUIET = 1e-5
+"""Output noise, relative to the signal, below which nothing is worth paying for."""
+
+
+class Damage:
+    """Measured when first asked for, on the plan as it then is."""
+
+    def __init__(self, plan: Plan, batches: Batches) -> None:
+        self._plan, self._batches = plan, batches
+
+    @cached_property
+    def groups(self) -> list[list[str]]:
+        return _groups(self._plan)
+
+    @cached_property
+    def by_tensor(self) -> dict[str, float]:
+        network, groups = self._plan.network, self.groups
+        grids = {name: grid for (name, _), grid in self._plan.grids.items()}
+        probe = Probe(network.model, [name for group in groups for name in group], network.workspace)
+        count = int(np.clip(_PROBE_MACS // (network.total_macs * len(groups) / 2 + 1), 1, 4))
+
+        def rounded(name: str, values: np.ndarray) -> np.ndarray:
+            return grids[name].dequantize(grids[name].quantize(values))
+
+        batches = itertools.islice(self._batches, count)
+        found = np.mean([probe.damage(batch.feed, groups, rounded) for batch in batches], 0)
+        shares = zip(groups, found, strict=True)
+        return {name: min(float(total), 1e3) / len(group) for group, total in shares for name in group}
+
+    def of(self, tensors: Iterable[str]) -> float:
+        return sum(self.by_tensor.get(name, 0.0) for name in tensors)
+
+    def under(self, placement: Placement) -> float:
+        return self.of(name for name, _ in placement.quantized)
+
+
+def _groups(plan: Plan) -> list[list[str]]:
+    """The tensors whose rounding adds noise, grouped by the last layer before them."""
+    owner: dict[str, int] = {}
+    groups: dict[int, list[str]] = {}
+    quantized = {name for name, _ in plan.placement.quantized}
+    for index, value in enumerate(plan.network.graph.inputs):
+        if value.name in quantized:
+            groups[-1 - index] = [name_of(value)]
+    for index, node in enumerate(plan.network.graph):
+        earlier = [owner[name_of(value)] for value in data_inputs(node) if value.name in owner]
+        group = index if node.name in plan.network.layers or not earlier else max(earlier)
+        for value in node.outputs:
+            owner[value.name or ""] = group
+            is_copy = op_of(node).role == "movement" and node.name in plan.placement.integer
+            if value.name in quantized and not is_copy:
+                groups.setdefault(group, []).append(name_of(value))
+    return list(groups.values())

@@ -215,10 +215,11 @@ Size convolve(const Host& whole_host, const Layer& layer, const Packing& packing
                                   accumulation);
 
     const double vectors = double(rows + 4) * packing.groups * packing.padded_outputs / backend.lanes;
-    const Host host = whole_host.sized_for(vectors * (packing.padded_depth / 8 + 4));
+    const double cycles = vectors * (packing.padded_depth / 8 + 4);
+    const Host host = whole_host.sized_for(cycles);
     // Threads split the larger operand, so that each reads less, and the other one if tasks are still few.
     const Size panels = ceil_div(packing.outputs, Panel::width(backend));
-    const Size wanted = host.threads == 1 ? 1 : ceil_div(8 * host.threads, packing.groups);
+    const Size wanted = ceil_div(host.tasks_for(cycles), packing.groups);
     Size chunks = ceil_div(rows, kChunkRows), bands = 1;
     if (packing.outputs > rows) bands = std::min(panels, ceil_div(wanted, chunks));
     if (2 * chunks * bands < wanted || bands == 1) chunks = std::max(chunks, ceil_div(wanted, bands));

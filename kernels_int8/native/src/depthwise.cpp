@@ -104,13 +104,17 @@ void convolve_depthwise(const Host& whole_host, const Layer& layer, const Depthw
     const Geometry& g = layer.geometry;
     if (g.output_pixels() == 0) return;
     const double vectors = double(g.output_pixels()) * ceil_div(g.channels, backend.lanes);
-    const Host host = whole_host.sized_for(vectors * (6 + g.taps() / 4));
+    const double cycles = vectors * (6 + g.taps() / 4);
+    const Host host = whole_host.sized_for(cycles);
 
     const Size panels = ceil_div(g.channels, Panel::width(backend)), planes = g.batch * g.depth.output;
     const Size fitting = kBlockVectorCount * backend.lanes / Panel(backend, 0, g.channels).row_stride;
     const Size strips = ceil_div(g.width.output, ceil_div(fitting, g.width.stride));
-    const Size wanted = host.threads == 1 ? 1 : 4 * host.threads;
-    const Size bands = std::min(ceil_div(wanted, planes * strips * panels), g.height.output);
+
+    // Threads take bands of lines, as they do in the layers before and after, unless the image is too flat.
+    const Size wanted = ceil_div(host.tasks_for(cycles), planes * strips * panels);
+    const Size bands = std::min(g.height.output >= 4 * host.threads ? round_up(wanted, host.threads) : wanted,
+                                g.height.output);
     parallel_for(host, planes * bands * strips * panels, [&](Size task) {
         const Size strip = task / panels % strips, band = task / panels / strips % bands,
                    plane = task / panels / strips / bands;

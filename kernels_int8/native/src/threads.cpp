@@ -33,18 +33,31 @@ bool spin_until(Ready ready) {
     return false;
 }
 
+// Each thread begins on its own share of the tasks and then helps with the others'. It so tends to get the
+// same part of one tensor after another, which is still in its cache.
 struct Job {
+    struct alignas(64) Share {
+        std::atomic<Size> taken{0};
+    };
+    static constexpr int kMostShares = 16;
+
     void (*run)(const void*, Size);
     const void* context;
     Size count;
-    std::atomic<int> seats;  // for workers
-    std::atomic<Size> next{0};
+    int threads;
+    std::atomic<int> seated{1};  // the caller has seat 0
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
+    Share shares[kMostShares]{};
 
-    void work() {
+    void work(int seat) {
+        const int parts = std::min(threads, kMostShares);
         try {
-            for (Size task; (task = next++) < count;) run(context, task);
+            for (int turn = 0; turn < parts; ++turn) {
+                const int part = (seat + turn) % parts;
+                const Size first = count * part / parts, last = count * (part + 1) / parts;
+                for (Size task; (task = first + shares[part].taken++) < last;) run(context, task);
+            }
         } catch (...) {
             if (!failed.exchange(true)) error = std::current_exception();
         }
@@ -56,8 +69,8 @@ class Pool {
   public:
     void run(Job& job) {
         const std::unique_lock<std::mutex> turn(caller_, std::try_to_lock);
-        if (!turn) return job.work();
-        const int seats = job.seats;
+        if (!turn) return job.work(0);
+        const int seats = job.threads - 1;
         grow(seats);
         job_ = &job;
         ++generation_;
@@ -67,7 +80,7 @@ class Pool {
             }
             for (int i = 0; i < seats; ++i) wake_.notify_one();
         }
-        job.work();
+        job.work(0);
         job_ = nullptr;
         while (!spin_until([&] { return visitors_ == 0; })) std::this_thread::yield();
     }
@@ -94,8 +107,9 @@ class Pool {
             seen = generation_;
             ++visitors_;
             Job* job = job_;
-            needed = !job || job->seats-- > 0;
-            if (job && needed) job->work();
+            const int seat = job ? job->seated++ : 0;
+            needed = !job || seat < job->threads;
+            if (job && needed) job->work(seat);
             --visitors_;
         }
     }
@@ -121,7 +135,7 @@ void run_tasks(int threads, Size count, void (*run)(const void*, Size), const vo
         for (Size task = 0; task < count; ++task) run(context, task);
         return;
     }
-    Job job{run, context, count, {int(std::min<Size>(threads, count)) - 1}};
+    Job job{run, context, count, int(std::min<Size>(threads, count))};
     pool->run(job);
     if (job.error) std::rethrow_exception(job.error);
 }

@@ -21,6 +21,12 @@ struct Host {
         constexpr double kCyclesPerThread = 12000;
         return {backend, int(std::clamp(cycles / kCyclesPerThread, 1.0, double(threads)))};
     }
+
+    // Into how many tasks to cut that work: several a thread, to even out their pace, if it is long enough.
+    Size tasks_for(double cycles) const {
+        constexpr double kCyclesPerTask = 40000;
+        return threads == 1 ? 1 : threads * Size(std::clamp(cycles / threads / kCyclesPerTask, 1.0, 8.0));
+    }
 };
 
 void run_tasks(int threads, Size count, void (*run)(const void* context, Size task), const void* context);

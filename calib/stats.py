@@ -13,7 +13,7 @@ import numpy as np
 
 from calib import bins
 
-_HISTOGRAM_VALUES = 16384  # drawn from one tensor in one batch ...
+_HISTOGRAM_VALUES = 8192  # drawn from one tensor in one batch ...
 _HISTOGRAM_POSITIONS = 8  # ... but no fewer than this from each channel
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SAFE_TO_SQUARE = (1e-15, 1e14)  # in float32

@@ -101,6 +101,8 @@ class Placement:
     """Weighted ops whose integer kernel may write float."""
     residual: Literal["both", "skip"] = "both"
     """Which inputs of a residual Add are quantized: with `skip`, the Conv's output is not."""
+    float_when_faster: bool = False
+    """Stretches of layers that the costs say are faster in float run there, from 8-bit weights."""
     static_shapes: bool = False
     max_opset: int | None = None
     contrib_ops: bool = False

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from scipy.special import erf, expit
 
-from quant.graph.values import constant
+from quant.graph.values import constant, is_op, sole_consumer
 
 Curve = Callable[..., np.ndarray]
 
@@ -128,3 +128,9 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
     indices = op_of(node).data
     chosen = node.inputs if indices is None else [node.inputs[index] for index in indices]
     return [value for value in chosen if value is not None and value.dtype == ir.DataType.FLOAT]
+
+
+def is_own_gate(node: ir.Node | None) -> bool:
+    """Whether the node is the Sigmoid of a SiLU: x * Sigmoid(x)."""
+    product = sole_consumer(node.outputs[0]) if is_op(node, "Sigmoid") else None
+    return node is not None and is_op(product, "Mul") and node.inputs[0] in product.inputs

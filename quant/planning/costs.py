@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from quant.devices.profile import Costs
 from quant.ops.layers import Layer, is_constant, name_of
-from quant.ops.table import data_inputs, op_of
+from quant.ops.table import data_inputs, is_own_gate, op_of
 from quant.planning.network import Network
 from quant.planning.plan import Placement
 
@@ -27,7 +27,11 @@ class Timer:
             if name in network.layers:
                 self._nodes[name] = _layer_times(network, network.layers[name], costs)
             elif op.role != "clamp" and op.gain != "reshapes" and data_inputs(node):
-                self._nodes[name] = size * costs.float_element, size * costs.int_element
+                # In float, a gate is computed inside the kernel that applies it.
+                self._nodes[name] = (
+                    size * costs.float_element * (not is_own_gate(node)),
+                    size * costs.int_element,
+                )
 
     def elementwise(self, size: int, crossings: int = 0) -> float:
         return size * (self._costs.float_element + crossings * self._costs.crossing_element)
@@ -45,10 +49,14 @@ class Timer:
 
 def _layer_times(network: Network, layer: Layer, costs: Costs) -> tuple[float, float]:
     macs = network.macs(layer)
+    requantizing = network.size(layer.output) * costs.int_element * layer.is_convolution
     if layer.is_depthwise:
-        return macs * costs.float_depthwise_mac, macs * costs.int_depthwise_mac
+        return macs * costs.float_depthwise_mac, macs * costs.int_depthwise_mac + requantizing
     is_narrow = layer.kind == "Conv" and (layer.shape[1] < 8 or layer.shape[1] % 4 != 0)
-    times = macs * costs.float_mac, macs * (costs.int_narrow_mac if is_narrow else costs.int_mac)
+    times = (
+        macs * costs.float_mac,
+        macs * (costs.int_narrow_mac if is_narrow else costs.int_mac) + requantizing,
+    )
     # With few positions a layer waits for its weights: a byte each as integers, four in float.
     fetching = layer.weight.const_value.size * costs.float_element / 4  # type: ignore[union-attr]
     return max(times[0], 4 * fetching), max(times[1], fetching)

@@ -11,7 +11,7 @@ import calib
 from quant.devices.profile import Scheme
 from quant.graph.values import constant, sole_consumer
 from quant.ops.layers import is_constant, name_of
-from quant.ops.table import clamp_bounds, data_inputs, op_of
+from quant.ops.table import clamp_bounds, data_inputs, is_own_gate, op_of
 from quant.options import LayerPrecision
 from quant.planning.network import Network
 from quant.planning.noise import consumers_of, importance
@@ -99,8 +99,10 @@ class GridMaker:
         width, values = keys[0][1], [self.values[name] for name, _ in keys]
         arrays = [array for value in values if (array := constant(value)) is not None]
         bounds = [(float(array.min(initial=0)), float(array.max(initial=0))) for array in arrays]
+        gates = [value for value in values if is_own_gate(value.producer())]
+        bounds += [(0.0, 1.0)] * len(gates)
         # What only passes into another tensor of the group is judged there: a MaxPool drops the low end.
-        activations = [value for value in values if not is_constant(value)]
+        activations = [value for value in values if not is_constant(value) and value not in gates]
         judged = [value for value in activations if not self._passes_on(value, values)] or activations
         method, levels = self.recipe.options.method, 65536 if width == "a16" else 256
         if self.by_effect and judged:

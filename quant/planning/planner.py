@@ -23,7 +23,8 @@ from quant.planning.network import Network
 from quant.planning.placement import place, quantized_inputs
 from quant.planning.plan import LayerPlan, Placement, Plan
 from quant.planning.rescaling import Context, Equalized
-from quant.planning.sensitivity import choose_float_layers
+from quant.planning.sensitivity import Fallback, choose_float_layers
+from quant.planning.slow_regions import find_slow_regions
 from quant.planning.statistics import Data, Statistics
 from quant.planning.sweep import round_layer, set_weights, weight_format
 from quant.planning.tables import plan_tables
@@ -218,7 +219,7 @@ class Planner:
         self._grids = GridMaker(network, statistics, recipe)
         self._update(plan)
         damage = Damage(plan, data.select or data.fit)
-        self._keep_sensitive_in_float(plan, damage)
+        self._fall_back_to_float(plan, damage)
         decided = len(plan.rescaling)
         rescale(damage)
         if any(choice != Rescaling() for choice in list(plan.rescaling.values())[decided:]):
@@ -242,23 +243,25 @@ class Planner:
             reason = "" if is_usual else choice.reason or "set by the recipe"
             plan.layers[name] = LayerPlan(choice.precision, reason, is_exact)
 
-    def _keep_sensitive_in_float(self, plan: Plan, damage: Damage) -> None:
-        recipe = self.request.recipe
-        movable = [n for n in plan.layers if n in plan.placement.integer and not recipe.choice(n).precision]
-        if not recipe.allowed.float_layers or not movable:
-            return
-        fallback = choose_float_layers(
-            plan,
-            damage,
-            movable,
-            lambda names: self._place(plan.layers, names),
-            Timer(self._network, self.request.costs),
-            recipe.options,
-        )
-        if fallback is not None:
-            plan.layers |= {name: LayerPlan("fp32", reason) for name, reason in fallback.reasons.items()}
-            plan.notes.append(fallback.note)
-            self._update(plan)
+    def _fall_back_to_float(self, plan: Plan, damage: Damage) -> None:
+        recipe, timer = self.request.recipe, Timer(self._network, self.request.costs)
+
+        def movable() -> list[str]:
+            return [n for n in plan.layers if n in plan.placement.integer and not recipe.choice(n).precision]
+
+        def without(names: Collection[str]) -> Placement:
+            return self._place(plan.layers, names)
+
+        def take(fallback: Fallback | None) -> None:
+            if fallback is not None:
+                plan.layers |= {name: LayerPlan("fp32", reason) for name, reason in fallback.reasons.items()}
+                plan.notes.append(fallback.note)
+                self._update(plan)
+
+        if recipe.allowed.float_layers and self.request.device.placement.float_when_faster:
+            take(find_slow_regions(movable(), without, timer))
+        if recipe.allowed.float_layers:
+            take(choose_float_layers(plan, damage, movable(), without, timer, recipe.options))
 
     def _keep_small_weights(self, plan: Plan) -> None:
         sizes = {name: np.prod(layer.shape) for name, layer in self._network.layers.items()}

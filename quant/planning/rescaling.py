@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quant.graph.values import constant
 from quant.ops.layers import Layer, is_constant, name_of
-from quant.ops.table import op_of
+from quant.ops.table import is_own_gate, op_of
 from quant.planning.costs import Timer
 from quant.planning.network import Network
 from quant.planning.plan import Placement
@@ -76,6 +76,7 @@ class RegionEdit:
         return (
             self.region.size > 1
             and any(value.name in quantized for value in tensors)
+            and not any(is_own_gate(value.producer()) for value in tensors)
             and all(any(map(self.region.takes_gain, value.consumers())) for value in self.inserted)
             and all(node.graph is self.network.graph for node in readers)
             and not any(la.shares_weight or la.name in self.context.frozen for la in self.region.consumers)

@@ -48,9 +48,10 @@ def choose_float_layers(
 ) -> Fallback | None:
     network, total_macs = plan.network, plan.network.total_macs
     macs = {name: network.macs(layer) for name, layer in network.layers.items()}
-    spare_macs = options.float_share * total_macs - sum(
-        macs[n] for n in macs if n not in plan.placement.integer
-    )
+    # Layers that are in float for speed have not used up the allowance for accuracy.
+    in_float = (name for name in macs if name not in plan.placement.integer)
+    spent = 0 if network.device.placement.float_when_faster else sum(macs[name] for name in in_float)
+    spare_macs = options.float_share * total_macs - spent
     if not any(macs[name] <= spare_macs for name in movable):
         return None
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 import calib
 from quant.ops.layers import is_constant, name_of
-from quant.ops.table import data_inputs, op_of
+from quant.ops.table import data_inputs, is_own_gate, op_of
 from quant.planning.network import Network
 from quant.progress import track
 
@@ -41,10 +41,12 @@ class Statistics:
         wanted = [name for name in names if name in self._network.shapes]
         if self._cache is not None:  # so that the cache serves any device
             nodes = (node for node in self._network.graph if op_of(node).role != "float")
-            values = (value for node in nodes for value in (*data_inputs(node), *node.outputs))
-            wanted += [name_of(v) for v in values if v.dtype == ir.DataType.FLOAT and not is_constant(v)]
-        constants = self._network.graph.initializers
-        axes = {n: self._network.axes.get(n) for n in wanted if n not in self.fit and n not in constants}
+            near = (value for node in nodes for value in (*data_inputs(node), *node.outputs))
+            wanted += [name_of(v) for v in near if v.dtype == ir.DataType.FLOAT and not is_constant(v)]
+        values = self._network.values
+        # A constant's range is known, and a gate's is 0 to 1.
+        unknown = (n for n in wanted if not is_constant(values[n]) and not is_own_gate(values[n].producer()))
+        axes = {name: self._network.axes.get(name) for name in unknown if name not in self.fit}
         if not axes:
             return
         workspace = self._network.workspace

@@ -14,7 +14,7 @@ def matching_labels(model: ir.Model, patterns: Sequence[str], source: Path) -> s
     """The node names and op types that the patterns match."""
     if not patterns:
         return set()
-    scopes = (model.graph, *model.functions.values())
+    scopes = [model.graph, *(function.graph for function in model.functions.values())]
     labels = {
         label
         for scope in scopes

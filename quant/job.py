@@ -44,7 +44,7 @@ from quant.validation.goal import Goal
 # The shares of the data that are held out for choices and for the report, and the most samples in each.
 _HELD_OUT, _HELD_OUT_FOR_A_LIMIT, _MOST_HELD_OUT = 1 / 8, 1 / 4, 1000
 
-_RESCALED = r"(_(raw|scaled|centred)\d*)+$"
+_RESCALED = r"(_(raw|scaled|centred)(_\d+)?)+$"
 
 
 def run(arguments: Mapping[str, Any]) -> Result:

@@ -42,7 +42,9 @@ def quantized(model, feeds, folder, name="out", **options):
     """Quantize a built model through the public interface, and return the result."""
     import quant
 
-    return quant.quantize(saved(model, folder / "model.onnx"), feeds, output=folder / f"{name}.onnx", **options)
+    return quant.quantize(
+        saved(model, folder / "model.onnx"), feeds, output=folder / f"{name}.onnx", **options
+    )
 
 
 def op_types(path):
@@ -70,4 +72,6 @@ def optimized_op_types(path):
 def output_snr_db(model, path, feeds, part=lambda outputs: outputs[0]):
     """The SNR of a saved file against a built model, over several feeds in ONNX Runtime."""
     sessions = [ort.InferenceSession(source) for source in (model.SerializeToString(), str(path))]
-    return snr_db(*(np.concatenate([part(one.run(None, feed)).ravel() for feed in feeds]) for one in sessions))
+    return snr_db(
+        *(np.concatenate([part(one.run(None, feed)).ravel() for feed in feeds]) for one in sessions)
+    )

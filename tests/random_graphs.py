@@ -20,7 +20,9 @@ class RandomGraph:
     def constant(self, array):
         array = np.asarray(array)
         name = f"k{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
+        self.constants.append(
+            numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name)
+        )
         return name
 
     def weights(self, *shape, fan_in):
@@ -117,7 +119,9 @@ class RandomGraph:
         def declare(name):
             return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", *self.shapes[name]])
 
-        graph = helper.make_graph(self.nodes, "random", [declare("x")], list(map(declare, outputs)), self.constants)
+        graph = helper.make_graph(
+            self.nodes, "random", [declare("x")], list(map(declare, outputs)), self.constants
+        )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
         onnx.checker.check_model(model, full_check=True)
         return model

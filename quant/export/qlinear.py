@@ -79,7 +79,7 @@ def _layer_inputs(layer: Layer, output: tuple[ir.Value | None, ...]) -> list[ir.
     if layer.kind == "Conv":
         return [*data, *weight, *output, *(bias or ())[:1]]
     layer.node.attributes.pop("beta", None)
-    return [*data, *weight, bias and bias[0], *output] if bias or output else [*data, *weight]
+    return [*data, *weight, bias[0] if bias else None, *output] if bias or output else [*data, *weight]
 
 
 def _arithmetic_inputs(node: ir.Node, output: tuple[ir.Value | None, ...]) -> list[ir.Value | None]:

@@ -1,5 +1,7 @@
 """Writes a layer's stored weights, and the nodes that bring them to its precision."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -40,7 +42,7 @@ def write_static(network: Network, layer: Layer, decided: LayerPlan, input_grid:
         values = np.clip(np.rint(bias.astype(float) / bias_scale), _INT32.min, _INT32.max).astype(np.int32)
         editor, name = network.editor, f"{layer.bias and layer.bias.name}"
         inputs = [editor.constant(values, f"{name}_quantized"), editor.shared(bias_scale, "scale")]
-        axis = {"axis": 0} if scale.ndim else {}
+        axis: dict[str, Any] = {"axis": 0} if scale.ndim else {}
         layer.node.replace_input_with(
             2, editor.before(layer.node, "DequantizeLinear", inputs, "bias", **axis)
         )
@@ -64,7 +66,7 @@ def write_stored_in_8_bits(network: Network, layer: Layer, weights: Weights, *, 
 def _dequantize(network: Network, layer: Layer, stored: ir.Value, scale: np.ndarray) -> None:
     editor = network.editor
     inputs = [stored, editor.shared(scale, "scale"), editor.shared(np.zeros(scale.shape, np.int8), "zero")]
-    axis = {"axis": layer.weight_axis} if scale.ndim else {}
+    axis: dict[str, Any] = {"axis": layer.weight_axis} if scale.ndim else {}
     layer.node.replace_input_with(1, editor.before(layer.node, "DequantizeLinear", inputs, "weight", **axis))
 
 

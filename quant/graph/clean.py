@@ -40,7 +40,12 @@ from quant.graph.workspace import Workspace, source_of
 Pass = Callable[[Editor], None]
 
 # What the quantizer relies on.
-ESSENTIAL: tuple[Pass, ...] = (make_gemms_plain, move_weights_to_the_right, join_matmul_and_bias, make_pads_explicit)
+ESSENTIAL: tuple[Pass, ...] = (
+    make_gemms_plain,
+    move_weights_to_the_right,
+    join_matmul_and_bias,
+    make_pads_explicit,
+)
 # What makes the result faster or more accurate. Each may expose work for those after it.
 REWRITES: tuple[Pass, ...] = (
     remove_no_ops,
@@ -106,7 +111,9 @@ def clean(
 
     warnings = []
     try:
-        editor, fault = attempt([*ESSENTIAL, *(p for p in REWRITES if fuse_norms or p is not fuse_layer_norm)])
+        editor, fault = attempt(
+            [*ESSENTIAL, *(p for p in REWRITES if fuse_norms or p is not fuse_layer_norm)]
+        )
     except (OSError, MemoryError):
         raise
     except Exception as error:  # if the essential passes are the cause, the second attempt raises it again

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from quant.graph.values import constant, sole_consumer
+from quant.graph.values import attribute, constant, sole_consumer
 from quant.ops.table import op_of
 
 
@@ -60,7 +60,7 @@ class Layer:
     @cached_property
     def shape(self) -> tuple[int, ...]:
         assert self.weight.const_value is not None
-        return self.weight.const_value.shape.numpy()
+        return tuple(self.weight.const_value.shape.numpy())
 
     @cached_property
     def groups(self) -> int:
@@ -71,7 +71,7 @@ class Layer:
         """The axis of the stored weight that runs over output channels."""
         if self.kind == "MatMul":
             return len(self.shape) - 1
-        return 0 if self.kind == "Conv" or self.node.attributes.get_int("transB", 0) else 1
+        return 0 if self.kind == "Conv" or attribute(self.node, "transB") else 1
 
     @property
     def channel_axis(self) -> int:

@@ -1,4 +1,4 @@
-"""Small edits to a graph that keep every name unique and every node in order."""
+"""Edits to a graph that is past clean-up: no shape is inferred, and every name stays unique."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quant.graph.names import Names
+from quant.graph.values import tensors
+
 Inputs = Sequence[ir.Value | None]
 
 
@@ -14,24 +17,13 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.graph = model.graph
-        self._names: set[str | None] = set()
-        for graph in (self.graph, *self.graph.subgraphs()):
-            self._names.update(graph.initializers, (value.name for value in graph.inputs))
-            self._names.update(item.name for node in graph for item in (node, *node.outputs))
-        self._counts: dict[str, int] = {}
+        values = (value.name for graph in model.graphs() for value in tensors(graph))
+        self.fresh = Names([*values, *(node.name for node in self.graph.all_nodes())]).fresh
         self._shared: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._names:
-            self._counts[wanted] = self._counts.get(wanted, 0) + 1
-            name = f"{wanted}{self._counts[wanted]}"
-        self._names.add(name)
-        return name
 
     def constant(self, array: np.ndarray | np.generic, name: str) -> ir.Value:
         tensor = ir.tensor(np.asarray(array), name=self.fresh(name))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -43,7 +43,7 @@ class Network:
 
     def shape(self, value: ir.Value) -> tuple[int, ...] | None:
         if value.const_value is not None:
-            return value.const_value.shape.numpy()
+            return tuple(value.const_value.shape.numpy())
         return self.shapes.get(name_of(value))
 
     def size(self, value: ir.Value) -> int:

@@ -150,8 +150,8 @@ class _Placer:
 
         def follows_integers(value: ir.Value) -> bool:
             source = value.producer()
-            moved = source is not None and op_of(source).role == "movement"
-            return value.name in produced or (moved and any(map(follows_integers, data_inputs(source))))
+            moved = data_inputs(source) if source is not None and op_of(source).role == "movement" else []
+            return value.name in produced or any(map(follows_integers, moved))
 
         def precedes_integers(value: ir.Value) -> bool:
             through = (n for n in value.consumers() if op_of(n).role in ("movement", "clamp"))

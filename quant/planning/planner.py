@@ -65,7 +65,7 @@ class Planner:
             model, {n: s for n, (_, s) in seen.items()}, request.device, workspace
         )
         self._in_float = set(request.excluded)
-        self._statistics = data and Statistics(network, data, with_held_out=not recipe.options.fast)
+        self._statistics = Statistics(network, data, with_held_out=not recipe.options.fast) if data else None
 
         layers = {name: self._first_choice(layer) for name, layer in network.layers.items()}
         plan = Plan(
@@ -134,7 +134,7 @@ class Planner:
         planners = []
         for body in bodies(model, self.request.workspace, self._data.fit if self._data else (), _BODY_CALLS):
             if body.graph in places:
-                calls = [calib.Batch(feed, ("",), None, 0) for feed in body.feeds]
+                calls = [calib.Batch(dict(feed), ("",), None, 0) for feed in body.feeds]
                 spare = len(calls) // 8
                 data = Data(calls[spare:], calls[:spare] or None) if calls else None
                 recipe = replace(self.request.recipe, rescaling={}, ranges={})

@@ -137,6 +137,5 @@ class Search:
     def _best_trial(self) -> Raised:
         """The smallest of the trials that came about as close as any."""
         closest = min(self._trials.values())
-        return dict(
-            sorted(min((key for key, miss in self._trials.items() if miss < closest + 0.25), key=len))
-        )
+        close = [dict(sorted(key)) for key, miss in self._trials.items() if miss < closest + 0.25]
+        return min(close, key=len)

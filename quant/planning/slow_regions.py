@@ -39,6 +39,6 @@ def find_slow_regions(movable: Sequence[str], replace: Replace, timer: Timer) ->
         return None
     return Fallback(
         dict.fromkeys((name for name in movable if name in chosen), REASON),
-        f"{len(chosen)} layers run in float, from 8-bit weights, because integer kernels would be slower there: "
+        f"{len(chosen)} layers run in float, from 8-bit weights, where integer kernels would be slower: "
         f"an estimated {best / first - 1:+.0%} in time. The cpu profile keeps them integer.",
     )

@@ -1,4 +1,4 @@
-"""Carries samples through a graph a stage at a time, so that a layer's weights can be set just before it runs."""
+"""Carries samples through a graph a stage at a time, so that a layer can be fitted just before it runs."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ class _Spool:
     """One tensor for all samples, in memory while it is small."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(_SPILL_BYTES, dir=workspace.folder)  # noqa: SIM115
+        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(_SPILL_BYTES, dir=str(workspace.folder))  # noqa: SIM115
         self._items: list[Any] = []
 
     def append(self, item: Any) -> None:

@@ -169,7 +169,8 @@ class _Sweep:
         self, layer: Layer, inputs: Iterator[np.ndarray], per_sample: int, zero: int
     ) -> list[np.ndarray]:
         """The same random patches from either stream: those to fit on, and the held-out ones."""
-        rows, counts = np.empty(0), []
+        rows = np.empty(0)
+        counts: list[int] = []
         random = np.random.default_rng(self.recipe.options.seed)
         for data in inputs:
             positions = layer.positions(data.shape)

@@ -42,7 +42,7 @@ def _time_chain(workspace: Workspace, step: str, dtype: str, channels: int, weig
         '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>'
         f"chain ({dtype}{shape} t0) => ({dtype}{shape} t{_REPEATS}) {{ {steps} }}"
     )
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "w": np.full(weight, 0.01, np.float32),
         "q": np.ones(weight, np.int8),
         "s": np.array(0.01, np.float32),

@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    model = build("(float[rows,64] x) => (float[rows,32] y) {[dense] y = MatMul(x, w)}", w=gaussian(0, 64, 32))
+    model = build(
+        "(float[rows,64] x) => (float[rows,32] y) {[dense] y = MatMul(x, w)}", w=gaussian(0, 64, 32)
+    )
     onnx.helper.set_model_props(model, {"author": "us"})
     saved(model, tmp_path / "model.onnx")
     (tmp_path / "data").mkdir()
@@ -129,7 +131,9 @@ def test_the_public_names_are_these():
 
 @pytest.mark.parametrize("package", ["calib", "kernels_int8"])
 def test_the_lower_packages_import_no_other_of_ours(package):
-    nodes = [node for path in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    nodes = [
+        node for path in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))
+    ]
     modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert {name.split(".")[0] for name in modules} & {"quant", "calib", "kernels_int8"} == {package}

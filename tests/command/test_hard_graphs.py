@@ -3,7 +3,15 @@
 import numpy as np
 import onnx
 import pytest
-from builders import build, gaussian, op_types, optimized_op_types, output_snr_db, quantized, run_in_onnxruntime
+from builders import (
+    build,
+    gaussian,
+    op_types,
+    optimized_op_types,
+    output_snr_db,
+    quantized,
+    run_in_onnxruntime,
+)
 
 import quant
 
@@ -35,7 +43,9 @@ def check(model, feeds, folder, form, floor=28, parts=(lambda outputs: outputs[0
 
 
 def test_large_neighbouring_weights_saturate_no_pair_by_default(tmp_path):
-    model = build(IMAGE + "{y = Conv(x, w)}", w=np.random.default_rng(0).uniform(-1, 1, (32, 16, 3, 3)).astype("f"))
+    model = build(
+        IMAGE + "{y = Conv(x, w)}", w=np.random.default_rng(0).uniform(-1, 1, (32, 16, 3, 3)).astype("f")
+    )
     path = check(model, samples(1, 16, 8, 8), tmp_path, "qlinear", floor=30).path
     graph = onnx.load(path).graph
     name = next(node.input[3] for node in graph.node if node.op_type == "QLinearConv")
@@ -75,7 +85,12 @@ def test_an_attention_mask_stays_float(tmp_path, form, hidden):
         v = MatMul(x, wv) t = Transpose(k) s = MatMul(q, t) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)}"""
     model = build(text, wq=weight(1, 64, 64) / 8, wk=weight(2, 64, 64), wv=weight(3, 64, 64))
     masks = [np.where(np.arange(8) < 2 + index % 6, 0, hidden).astype("f") for index in range(40)]
-    check(model, [feed | {"mask": mask} for feed, mask in zip(samples(8, 64), masks, strict=True)], tmp_path, form)
+    check(
+        model,
+        [feed | {"mask": mask} for feed, mask in zip(samples(8, 64), masks, strict=True)],
+        tmp_path,
+        form,
+    )
 
 
 @both_forms
@@ -91,8 +106,11 @@ def test_outlier_features_are_smoothed(tmp_path, form, norm):
 @pytest.mark.parametrize("bias_shape", [(1, 96), (), (8, 96)])
 def test_every_gemm_variant_runs_as_integers(tmp_path, form, trans_a, bias_shape):
     shape = (64, 8) if trans_a else (8, 64)
-    text = f"(float{list(shape)} x) => (float[8,96] y) {{y = Gemm<alpha=2.0, beta=0.5, transA={trans_a}, transB=1>(x, w, b)}}"
-    check(build(text, w=weight(1, 96, 64), b=gaussian(2, *bias_shape, scale=4)), samples(*shape), tmp_path, form)
+    text = f"""(float{list(shape)} x) => (float[8,96] y)
+        {{y = Gemm<alpha=2.0, beta=0.5, transA={trans_a}, transB=1>(x, w, b)}}"""
+    check(
+        build(text, w=weight(1, 96, 64), b=gaussian(2, *bias_shape, scale=4)), samples(*shape), tmp_path, form
+    )
 
 
 @both_forms
@@ -190,7 +208,14 @@ def test_a_half_precision_model_keeps_its_interface(tmp_path, form):
 @pytest.mark.parametrize("method", ["minmax", "percentile", "entropy", "mse"])
 def test_each_method_takes_samples_of_different_lengths(tmp_path, method):
     feeds = [{"x": gaussian(index, 1 + index % 23, 64)} for index in range(40)]
-    check(build(ROWS + "{y = MatMul(x, w)}", w=weight(1, 64, 96)), feeds, tmp_path, "qdq", floor=24, method=method)
+    check(
+        build(ROWS + "{y = MatMul(x, w)}", w=weight(1, 64, 96)),
+        feeds,
+        tmp_path,
+        "qdq",
+        floor=24,
+        method=method,
+    )
 
 
 @both_forms

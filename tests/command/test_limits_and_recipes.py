@@ -43,10 +43,14 @@ def test_a_limit_out_of_reach_keeps_the_best_file_and_fails(tmp_path):
     assert optimized_op_types(result.path).count("QLinearConv") >= 3
 
 
-@pytest.mark.parametrize("options", [{}, {"fast": True, "format": "qlinear"}, {"min_snr": 26, "device": "k230"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"fast": True, "format": "qlinear"}, {"min_snr": 26, "device": "k230"}]
+)
 def test_a_saved_recipe_gives_the_same_bytes_and_the_same_recipe(tmp_path, options):
     first = quantized(network(), FEEDS, tmp_path, "a", save_recipe=tmp_path / "a.toml", **options)
-    again = quantized(network(), FEEDS, tmp_path, "b", recipe=tmp_path / "a.toml", save_recipe=tmp_path / "b.toml")
+    again = quantized(
+        network(), FEEDS, tmp_path, "b", recipe=tmp_path / "a.toml", save_recipe=tmp_path / "b.toml"
+    )
     assert again.path.read_bytes() == first.path.read_bytes()
     assert (tmp_path / "b.toml").read_text() == (tmp_path / "a.toml").read_text()
 
@@ -54,7 +58,9 @@ def test_a_saved_recipe_gives_the_same_bytes_and_the_same_recipe(tmp_path, optio
 def test_edits_to_a_recipe_take_effect_however_it_is_saved(tmp_path):
     text = '\ufeff# mine\r\n\r\n[layers.c2]\r\nprecision = "fp32"\r\n[ranges]\r\nx = [-2.55, 2.55]\r\n'
     (tmp_path / "mine.toml").write_bytes(text.encode())
-    result = quantized(network(), FEEDS, tmp_path, recipe=tmp_path / "mine.toml", save_recipe=tmp_path / "s.toml")
+    result = quantized(
+        network(), FEEDS, tmp_path, recipe=tmp_path / "mine.toml", save_recipe=tmp_path / "s.toml"
+    )
     assert optimized_op_types(result.path).count("QLinearConv") == 4
     assert load_recipe(tmp_path / "s.toml").ranges["x"] == (-2.55, 2.55)
 

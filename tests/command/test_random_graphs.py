@@ -12,7 +12,11 @@ SEEDS = 16
 def ops_for(seed):
     """Over all the seeds, every op of the table comes up at least twice."""
     everything = np.random.default_rng(0).permutation(sorted(OPS) * 2)
-    return list(everything[seed % SEEDS :: SEEDS]) if seed < SEEDS else np.random.default_rng(seed).choice(everything, 5)
+    return (
+        list(everything[seed % SEEDS :: SEEDS])
+        if seed < SEEDS
+        else np.random.default_rng(seed).choice(everything, 5)
+    )
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

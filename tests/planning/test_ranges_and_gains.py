@@ -3,7 +3,7 @@ import tomllib
 import numpy as np
 import onnx_ir as ir
 import pytest
-from builders import build, gaussian, op_types, output_snr_db, quantized
+from builders import build, gaussian, op_types, optimized_op_types, output_snr_db, quantized
 
 from quant.planning.gains import read_gains
 
@@ -42,10 +42,19 @@ def test_equalization_rescues_uneven_channels_across_a_residual_block(tmp_path, 
         w=gaussian(3, 8, 16, 1, 1) / sizes[:, 0],
     )
     on, off = (
-        quantized(model, FEEDS[:32], tmp_path, str(on), device=device, recipe=with_techniques(tmp_path, equalization=on))
+        quantized(
+            model,
+            FEEDS[:32],
+            tmp_path,
+            str(on),
+            device=device,
+            recipe=with_techniques(tmp_path, equalization=on),
+        )
         for on in (True, False)
     )
-    assert output_snr_db(model, on.path, FEEDS[32:]) > max(22, output_snr_db(model, off.path, FEEDS[32:]) + 12)
+    assert output_snr_db(model, on.path, FEEDS[32:]) > max(
+        22, output_snr_db(model, off.path, FEEDS[32:]) + 12
+    )
     assert "Mul" not in op_types(on.path)
     axis, gain = read_gains(ir.load(on.path))["t"]
     assert axis == -3
@@ -72,3 +81,14 @@ def test_a_cheap_layer_that_does_most_of_the_damage_stays_in_float(tmp_path):
     assert "first: sensitive" in result.summary
     assert "dB less rounding noise" in " ".join(result.summary.split())
     assert output_snr_db(model, result.path, feeds[32:]) > 28
+
+
+@pytest.mark.parametrize(("device", "all_integer"), [("cpu", True), ("x86-vnni", False)])
+def test_thin_layers_go_to_float_for_speed_on_a_host_profile_only(tmp_path, device, all_integer):
+    blocks = (f"c{i} = Conv(t{i}, w{i}) s{i} = Sigmoid(c{i}) t{i + 1} = Mul(c{i}, s{i})" for i in range(6))
+    text = f"(float[1,8,200,200] t0) => (float[1,8,200,200] t6) {{{' '.join(blocks)}}}"
+    model = build(text, **{f"w{i}": gaussian(i, 8, 8, 1, 1, scale=0.5) for i in range(6)})
+    result = quantized(model, [gaussian(seed, 1, 8, 200, 200) for seed in range(2)], tmp_path, device=device)
+    assert (result.report["host"]["integer_share"] > 0.8) == all_integer
+    assert ("faster in float" in result.summary) != all_integer
+    assert ("QLinearConv" in optimized_op_types(result.path)) == all_integer

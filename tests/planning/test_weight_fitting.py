@@ -11,7 +11,11 @@ from quant.recipe import LayerChoice
 
 
 def correlated(seed, rows, depth):
-    return gaussian(seed, 1, rows, 6) @ gaussian(99, 6, depth) + gaussian(seed + 50, 1, rows, depth, scale=0.3) + 2
+    return (
+        gaussian(seed, 1, rows, 6) @ gaussian(99, 6, depth)
+        + gaussian(seed + 50, 1, rows, depth, scale=0.3)
+        + 2
+    )
 
 
 def evidence(depth, noise=0.0, widest=512):
@@ -29,11 +33,15 @@ def output_error(matrix, weights, shift, noise=0.0):
 
 
 @pytest.mark.parametrize("widest", [512, 24])
-@pytest.mark.parametrize("form", [WeightFormat(), WeightFormat(pair_limit=True), WeightFormat(block_size=16, bits=4)])
+@pytest.mark.parametrize(
+    "form", [WeightFormat(), WeightFormat(pair_limit=True), WeightFormat(block_size=16, bits=4)]
+)
 def test_error_feedback_at_least_halves_the_output_error(form, widest):
     matrix = gaussian(0, 1, 32, 75)
     weights, shift, choice = fit_layer(matrix, form, evidence(75, widest=widest), Techniques(), LayerChoice())
-    plain, plain_shift, _ = fit_layer(matrix, form, evidence(75), Techniques(error_feedback=False), LayerChoice())
+    plain, plain_shift, _ = fit_layer(
+        matrix, form, evidence(75), Techniques(error_feedback=False), LayerChoice()
+    )
     assert choice.rounding == "feedback"
     assert output_error(matrix, weights, shift) < 0.5 * output_error(matrix, plain, plain_shift)
 
@@ -42,7 +50,9 @@ def test_error_feedback_at_least_halves_the_output_error(form, widest):
 def test_no_pair_can_saturate_after_either_rounding(widest):
     matrix = np.abs(gaussian(0, 1, 32, 75, scale=0.02) + 1)
     form = WeightFormat(pair_limit=True)
-    fed, _, _ = fit_layer(matrix, form, evidence(75, widest=widest), Techniques(), LayerChoice(rounding="feedback"))
+    fed, _, _ = fit_layer(
+        matrix, form, evidence(75, widest=widest), Techniques(), LayerChoice(rounding="feedback")
+    )
     for weights in (nearest(matrix, form), fed):
         assert np.abs(weights.values[..., :74].astype(int).reshape(-1, 2).sum(1)).max() == 128
 
@@ -59,7 +69,9 @@ def test_refitting_undoes_noise_that_the_inputs_correlations_reveal():
 
 def test_a_correction_that_held_out_rows_contradict_is_not_kept():
     matrix, inputs = gaussian(0, 1, 16, 48), correlated(1, 600, 48)
-    contrary = Evidence(Rows(inputs.copy(), 0.1 * inputs), Rows(inputs.copy(), -0.1 * inputs), 512, centred=True)
+    contrary = Evidence(
+        Rows(inputs.copy(), 0.1 * inputs), Rows(inputs.copy(), -0.1 * inputs), 512, centred=True
+    )
     _, shift, choice = fit_layer(matrix, WeightFormat(), contrary, Techniques(), LayerChoice())
     assert (choice.refit, choice.bias_correction, shift) == (0, False, None)
 
@@ -85,3 +97,15 @@ def test_patches_times_the_matrix_is_the_convolution(attributes, shape):
     expected = run_in_onnxruntime(model, {"x": x})[0].transpose(0, 2, 3, 1).reshape(-1, shape[0])
     np.testing.assert_allclose(product.transpose(1, 0, 2).reshape(expected.shape), expected, atol=1e-5)
     np.testing.assert_array_equal(layer.from_matrix(layer.to_matrix(w)), w)
+
+
+def test_a_signal_that_arrives_shrunk_leaves_at_full_size():
+    def shrunk(seed):
+        exact = gaussian(seed, 1, 40, 48)
+        return Rows(0.9 * exact, 0.1 * exact)
+
+    matrix = gaussian(0, 1, 16, 48)
+    too_few_rows_to_refit = Evidence(shrunk(1), shrunk(2), 512, centred=True)
+    weights, _, choice = fit_layer(matrix, WeightFormat(), too_few_rows_to_refit, Techniques(), LayerChoice())
+    assert choice.restore_gain
+    assert np.vdot(weights.real(), matrix) / np.vdot(matrix, matrix) == pytest.approx(1 / 0.9, rel=0.002)

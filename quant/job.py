@@ -168,7 +168,7 @@ class _Job:
         _check_recipe_names(self.recipe, fitted, self.arguments.get("recipe"))
         if not any(plan.layers or plan.tables for plan in fitted.walk()):
             raise InputError(
-                f"{self.source} has no Conv, MatMul, Gemm or embedding with constant FP32 or FP16 weights to quantize"
+                f"{self.source} has no Conv, MatMul, Gemm or embedding with constant FP32 or FP16 weights"
             )
         raised = {name: choice.raised_to for name, choice in self.recipe.layers.items() if choice.raised_to}
         if options.has_limit and parts is not None:

@@ -89,7 +89,7 @@ class RegionEdit:
         return any(map(self._is_between_kernels, (*self.inserted, *self.restored)))
 
     def added_times(self, centred: bool) -> list[float]:
-        """For each new node, its share of the model's time. Between integer kernels it takes crossings too."""
+        """For each new node, its share of the model's time. Between integer kernels it adds crossings."""
         timer, size = self.context.timer, self.network.size
         values = (*self.inserted, *self.restored, *(self.inserted if centred else ()))
         times = [

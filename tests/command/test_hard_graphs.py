@@ -82,7 +82,8 @@ def test_mixed_ranges_joined_before_another_layer_do_not_share_a_scale(tmp_path,
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo("f").min, -1e4])
 def test_an_attention_mask_stays_float(tmp_path, form, hidden):
     text = """(float[8,64] x, float[8] mask) => (float[8,64] y) {q = MatMul(x, wq) k = MatMul(x, wk)
-        v = MatMul(x, wv) t = Transpose(k) s = MatMul(q, t) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)}"""
+        v = MatMul(x, wv) t = Transpose(k) s = MatMul(q, t) m = Add(s, mask)
+        p = Softmax(m) y = MatMul(p, v)}"""
     model = build(text, wq=weight(1, 64, 64) / 8, wk=weight(2, 64, 64), wv=weight(3, 64, 64))
     masks = [np.where(np.arange(8) < 2 + index % 6, 0, hidden).astype("f") for index in range(40)]
     check(
@@ -193,7 +194,8 @@ def test_weights_in_constant_nodes_inside_if_branches(tmp_path, form, both_run):
 @both_forms
 def test_a_loop_body_that_shares_the_outer_weight(tmp_path, form):
     text = """{h = MatMul(x, w) y = Loop(turns, , h) <body = b (int64 i, bool go, float[n,64] s)
-        => (bool more, float[n,64] next) {more = Identity(go) p = MatMul(s, w) t = Tanh(p) next = Add(t, h)}>}"""
+        => (bool more, float[n,64] next)
+        {more = Identity(go) p = MatMul(s, w) t = Tanh(p) next = Add(t, h)}>}"""
     result = check(build(ROWS + text, w=weight(1, 64, 64), turns=np.int64(3)), samples(8, 64), tmp_path, form)
     assert op_types(result.path).count("QuantizeLinear") == 2
 

@@ -30,6 +30,9 @@ _FITTED_WEIGHT_SHARE = 0.4
 _LOCAL_PRICES = (3e-4, 0.25)
 _MEASURED_PRICES = (0.005, 6.0)
 
+# Prices are shares of at most this much output noise, or a model near collapse could afford no repair.
+_LOUDEST = 0.05
+
 
 def equalize(context: Context, quantized: Collection[str], recipe: Recipe, damage: Damage | None) -> None:
     """Rescale the network in place. Regions that would break a run of integer kernels wait for `damage`."""
@@ -65,7 +68,7 @@ def _choose(noise: NoiseModel, gains: "_Gains", edit: RegionEdit, damage: Damage
     ones = gains.of(Rescaling(), False)
     (least, per_time), unit = _LOCAL_PRICES, 1.0
     if damage is not None:
-        caused = damage.of(map(name_of, noise.tensors)) / (damage.under(edit.placement) + QUIET)
+        caused = damage.of(map(name_of, noise.tensors)) / min(damage.under(edit.placement) + QUIET, _LOUDEST)
         (least, per_time), unit = _MEASURED_PRICES, noise.activation_noise(*ones) / (caused + 1e-9)
     prices = [
         unit * sum(max(least, per_time * t) for t in edit.added_times(centred)) for centred in (False, True)

@@ -11,7 +11,9 @@ from quant.graph import equivalence
 from quant.graph.editor import Editor
 from quant.graph.names import make_names_unique
 from quant.graph.opsets import match_ir_version, opset_of, runnable_opset
+from quant.graph.passes.computed_bias import add_computed_biases_afterwards
 from quant.graph.passes.constant_targets import make_targets_constant
+from quant.graph.passes.einsum_as_matmul import write_einsums_as_matmuls
 from quant.graph.passes.explicit_pads import make_pads_explicit
 from quant.graph.passes.fold_backward import fold_backward
 from quant.graph.passes.fold_constants import fold_constants
@@ -42,12 +44,14 @@ Pass = Callable[[Editor], None]
 # What the quantizer relies on.
 ESSENTIAL: tuple[Pass, ...] = (
     make_gemms_plain,
+    add_computed_biases_afterwards,
     move_weights_to_the_right,
     join_matmul_and_bias,
     make_pads_explicit,
 )
 # What makes the result faster or more accurate. Each may expose work for those after it.
 REWRITES: tuple[Pass, ...] = (
+    write_einsums_as_matmuls,
     remove_no_ops,
     merge_duplicates,
     fuse_layer_norm,
@@ -136,12 +140,15 @@ def _prepare(
     max_opset: int | None,
 ) -> Editor:
     """A typed float32 graph in the wanted opset, with its constants folded."""
-    OutputFixPass()(model)
+    _separate_body_outputs(model)
     make_names_unique(model)
     editor = Editor(model, workspace, keep, max_opset)
     credit_calls(editor)
     editor.prune([value for graph in model.graphs() for value in tensors(graph)])
     RemoveUnusedNodesPass()(model)  # for unused optional outputs
+    for node in editor.nodes():
+        if not node.outputs[0].name:  # an LSTM's may be left out, but a node is known by its first result
+            editor.name_result(node)
     fold_constants(editor)
     if sample is not None and _learn_from_sample(editor, sample):
         fold_constants(editor)
@@ -153,6 +160,14 @@ def _prepare(
     if widen_half(editor) or converted:
         fold_constants(editor)
     return editor
+
+
+def _separate_body_outputs(model: ir.Model) -> None:
+    """Give each output of a body a node of its own. At the top, that would rename the model's interface."""
+    outputs = list(model.graph.outputs)
+    model.graph.outputs.clear()
+    OutputFixPass()(model)
+    model.graph.outputs.extend(outputs)
 
 
 def _learn_from_sample(editor: Editor, sample: Feed) -> bool:

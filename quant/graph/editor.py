@@ -135,6 +135,10 @@ class Editor:
         """Give a tensor a new name, because its value has changed."""
         value.name = self._tensor_names.fresh(str(value.name))
 
+    def name_result(self, node: ir.Node) -> None:
+        node.outputs[0].name = self._tensor_names.fresh(f"{node.name}_output")
+        self.inference.visit(node)
+
     def replace(self, old: ir.Value, new: ir.Value, merged: Iterable[ir.Node] = ()) -> None:
         """Let `new`, which now holds what `old` did, take its readers and its name."""
         writer = new.producer()

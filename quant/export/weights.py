@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quant.ops.layers import Layer, is_constant, name_of
+from quant.graph.values import is_op, sole_consumer
+from quant.ops.layers import Layer, name_of
 from quant.planning.network import Network
 from quant.planning.plan import Grid, LayerPlan, Weights
 
@@ -36,7 +37,7 @@ def write_static(network: Network, layer: Layer, decided: LayerPlan, input_grid:
     scale = channel_scales(decided.weights)
     _dequantize(network, layer, stored_matrix(network, layer, decided.weights, tied=tied), scale)
     if layer.kind == "MatMul":
-        _keep_apart_from_bias(network, layer)
+        _keep_apart_from_add(network, layer)
     elif network.device.scheme.bias == "int32" and (bias := layer.float_bias()) is not None:
         bias_scale = np.float32(input_grid.scale) * (np.resize(scale, bias.shape) if scale.ndim else scale)
         values = np.clip(np.rint(bias.astype(float) / bias_scale), _INT32.min, _INT32.max).astype(np.int32)
@@ -70,11 +71,17 @@ def _dequantize(network: Network, layer: Layer, stored: ir.Value, scale: np.ndar
     layer.node.replace_input_with(1, editor.before(layer.node, "DequantizeLinear", inputs, "weight", **axis))
 
 
-def _keep_apart_from_bias(network: Network, layer: Layer) -> None:
-    """ONNX Runtime merges a MatMul of known shape and a 1-D bias into a Gemm, which then runs in float."""
+def _keep_apart_from_add(network: Network, layer: Layer) -> None:
+    """ONNX Runtime merges a MatMul and an Add into a Gemm, which then runs in float.
+
+    It spares a Sum, and above two dimensions any Add but that of a vector to a known shape.
+    """
+    add = sole_consumer(layer.node.outputs[0])
+    if not network.device.fusion.matmul_add_to_gemm or not is_op(add, "Add"):
+        return
     shape, observed = layer.data.shape, network.shapes.get(name_of(layer.output), ())
     free = None if shape is None else sum(not isinstance(size, int) for size in shape)
-    if network.device.fusion.matmul_add_to_gemm and is_constant(layer.bias) and (free is None or free < 2):
-        bias = layer.float_bias()
-        assert bias is not None
+    if len(observed) < 3:
+        add.op_type = "Sum" if network.device.runs("Sum", "fp32") else "Add"
+    elif (bias := layer.float_bias()) is not None and (free is None or free < 2):
         network.set_bias(layer, bias.reshape(*[1] * (len(observed) - 1), -1))

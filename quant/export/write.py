@@ -43,12 +43,17 @@ def _write_graph(plan: Plan, form: Format) -> ir.Model:
         if decided.bias is not None:
             network.set_bias(network.layers[name], decided.bias)
     insert_pairs(network, plan)
+    for node in [node for node in network.graph if node.name in plan.placement.guarded]:
+        node.replace_input_with(0, network.editor.before(node, "Sum", node.inputs[:1], "in_float"))
     fused = form == "qlinear" and network.device.placement.contrib_ops
     blocks = PackedBlocks(network) if fused else StandardBlocks(network)
     _write_tables(network, plan, blocks)
     _write_layers(network, plan, blocks, DynamicWriter(network, fused=fused))
     if form == "qlinear":
         fuse_groups(network, plan)
+    else:
+        for name in sorted(plan.placement.fenced):
+            network.append(network.layers[name].node.outputs[0], "Sum")
     write_half(network, _half_nodes(network, plan))
     network.editor.prune()
     return network.model
@@ -77,10 +82,6 @@ def _write_layers(network: Network, plan: Plan, blocks: Blocks, dynamic: Dynamic
     tied = {table.tied_to for table in plan.tables.values()}
     for name, decided in plan.layers.items():
         layer = network.layers[name]
-        if name in plan.placement.guarded:
-            layer.node.replace_input_with(
-                0, network.editor.before(layer.node, "Sum", [layer.data], "in_float")
-            )
         if decided.weights is None:
             continue
         if decided.precision in STATIC:

@@ -60,8 +60,10 @@ def _pads_with_zero(node: ir.Node) -> bool:
     return fill is None or ((array := constant(fill)) is not None and not array.any())
 
 
-def _undilated(node: ir.Node) -> bool:
-    return set(node.attributes.get_ints("dilations", (1,))) == {1}
+def _has_plain_windows(node: ir.Node) -> bool:
+    """ONNX Runtime's integer pool has no dilation, and counts what `ceil_mode` adds as padding."""
+    counts_overhang = all(node.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
+    return set(node.attributes.get_ints("dilations", (1,))) == {1} and not counts_overhang
 
 
 def _hard_sigmoid(node: ir.Node, x: np.ndarray) -> np.ndarray:
@@ -93,7 +95,9 @@ OPS: dict[str, Op] = {
     "HardSigmoid": Op("arithmetic", curve=_hard_sigmoid),
     "HardSwish": Op("arithmetic", curve=lambda _, x: x * np.clip(x / 6 + 0.5, 0, 1)),
     "Tanh": Op("arithmetic", curve=lambda _, x: np.tanh(x)),
-    "AveragePool": Op("arithmetic", (0,), "com.microsoft:QLinearAveragePool", "keeps", accepts=_undilated),
+    "AveragePool": Op(
+        "arithmetic", (0,), "com.microsoft:QLinearAveragePool", "keeps", accepts=_has_plain_windows
+    ),
     "GlobalAveragePool": Op("arithmetic", (0,), "com.microsoft:QLinearGlobalAveragePool", "keeps"),
     "Relu": Op("clamp", gain="keeps", curve=_clip),
     "Clip": Op("clamp", curve=_clip, accepts=_clamps_around_zero),

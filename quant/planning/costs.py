@@ -11,6 +11,9 @@ from quant.planning.plan import Placement
 # For a profile that gives none: an accelerator, on which float work is several times dearer.
 ACCELERATOR = Costs(0.02, 0.005, 0.1, 0.03, 0.005, 0.4, 0.1, 0.4)
 
+SHORTEST_MODEL = 1e6
+"""Below this many nanoseconds a model's time is overhead, of which the costs know nothing."""
+
 
 class Timer:
     def __init__(self, network: Network, costs: Costs) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Collection
 import numpy as np
 
 from quant.ops.layers import name_of
+from quant.planning.costs import SHORTEST_MODEL
 from quant.planning.damage import QUIET, Damage
 from quant.planning.gains import nearest_gains, record_gains
 from quant.planning.noise import NoiseModel
@@ -29,6 +30,9 @@ _FITTED_WEIGHT_SHARE = 0.4
 # relative to the next layer's signal; between integer kernels, a share of the measured output noise.
 _LOCAL_PRICES = (3e-4, 0.25)
 _MEASURED_PRICES = (0.005, 6.0)
+
+# In a model whose time is mostly overhead, noise beyond this (25 dB) is worth halving at any price.
+_RUINOUS = 0.003
 
 # Prices are shares of at most this much output noise, or a model near collapse could afford no repair.
 _LOUDEST = 0.05
@@ -66,18 +70,21 @@ def equalize(context: Context, quantized: Collection[str], recipe: Recipe, damag
 
 def _choose(noise: NoiseModel, gains: "_Gains", edit: RegionEdit, damage: Damage | None) -> Rescaling:
     ones = gains.of(Rescaling(), False)
+    harm = untouched = noise.noise(*ones)
     (least, per_time), unit = _LOCAL_PRICES, 1.0
     if damage is not None:
-        caused = damage.of(map(name_of, noise.tensors)) / min(damage.under(edit.placement) + QUIET, _LOUDEST)
+        measured = damage.of(map(name_of, noise.tensors))
+        harm, caused = min(harm, measured), measured / min(damage.under(edit.placement) + QUIET, _LOUDEST)
         (least, per_time), unit = _MEASURED_PRICES, noise.activation_noise(*ones) / (caused + 1e-9)
     prices = [
         unit * sum(max(least, per_time * t) for t in edit.added_times(centred)) for centred in (False, True)
     ]
+    if harm > _RUINOUS and edit.context.total_time < SHORTEST_MODEL:
+        prices = [min(price, untouched / 2) for price in prices]
 
     def cost(choice: Rescaling) -> float:
         return noise.noise(*gains.of(choice, edit.can_centre)) + prices[choice.centre]
 
-    untouched = noise.noise(*ones)
     if prices[False] >= untouched:
         return Rescaling()
     candidates = itertools.product(

@@ -1,5 +1,6 @@
 """Gives every quantized activation a scale and zero point that the device takes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -40,6 +41,22 @@ def _span(
         step = np.exp2(np.ceil(np.log2(step) - 1e-6))
     below = (steps + 1) // 2 if scheme.symmetric_activations else np.clip(np.rint(-low / step), 0, steps)
     return step, -below * step, (steps - below) * step
+
+
+def _within(grid: Grid, least: float, most: float) -> Grid:
+    """A runtime that drops a Clip needs a grid that ends inside the Clip's bounds."""
+    scale, zero_point = np.float32(grid.scale), grid.zero_point
+    near, far = sorted(zip(grid.limits, (least, most), strict=True), key=lambda e: abs(e[0] - zero_point))
+
+    def overshoots(limit: int, bound: float) -> bool:
+        return abs(limit - zero_point) * float(scale) > abs(bound) > 0
+
+    # An end with few steps gives one up: shrinking the scale for its sake would cut the other end short.
+    if overshoots(*near):
+        zero_point += int(np.sign(near[1]))
+    if overshoots(*far):
+        scale = np.nextafter(np.float32(far[1] / (far[0] - zero_point)), np.float32(0))
+    return replace(grid, scale=float(scale), zero_point=zero_point)
 
 
 class GridMaker:
@@ -87,9 +104,24 @@ class GridMaker:
             for value in data_inputs(node):
                 # A Concat of equal grids only copies, and rounds nothing a second time.
                 copies = node.op_type == "Concat" and sole_consumer(value) and not self._fixed(value, width)
+                key = (name_of(value), width)
                 for result in self._results(node) if must_share or copies else ():
-                    groups.merge((name_of(value), width), (name_of(result), width))
+                    if must_share or not self._outgrows_a_clamp(result, groups.subset(key)):
+                        groups.merge(key, (name_of(result), width))
         return groups
+
+    def _clamps(self, keys: Iterable[GridKey]) -> set[tuple[float, float]]:
+        """The bounds of each Relu and Clip that the grid of these tensors is to apply."""
+        if self.scheme.symmetric_activations:
+            return set()
+        producers = filter(None, (self.values[name].producer() for name, _ in keys))
+        absorbed = (node for node in producers if node.name in self.plan.placement.absorbed)
+        return set(filter(None, map(clamp_bounds, absorbed)))
+
+    def _outgrows_a_clamp(self, result: ir.Value, keys: Iterable[GridKey]) -> bool:
+        """On a grid that reaches past its bounds a clamp stays, and keeps the layer before it in float."""
+        low, high = self.statistics.bounds(name_of(result))
+        return any(low < least or high > most for least, most in self._clamps(keys))
 
     def _results(self, node: ir.Node) -> list[ir.Value]:
         clamp = sole_consumer(node.outputs[0])
@@ -133,23 +165,12 @@ class GridMaker:
     def _grid(self, keys: tuple[GridKey, ...], low: float, high: float) -> Grid:
         grid = grid_for(low, high, self.scheme, keys[0][1])
         for name, width in keys:
-            value = self.values[name]
-            if fixed := self._fixed(value, width):
+            if fixed := self._fixed(self.values[name], width):
                 return Grid(*fixed, grid.dtype)
-            clamp = value.producer()
-            if clamp and clamp.name in self.plan.placement.absorbed and len(keys) == 1:
-                grid = self._within(grid, clamp)
+        for least, most in () if self.scheme.power_of_two else sorted(self._clamps(keys)):
+            if len(keys) == 1 or (least <= low and high <= most):
+                grid = _within(grid, least, most)
         return grid
-
-    def _within(self, grid: Grid, clamp: ir.Node) -> Grid:
-        """A runtime that drops a Clip needs a grid that ends inside the Clip's bounds."""
-        if self.scheme.symmetric_activations or self.scheme.power_of_two:
-            return grid
-        scale = np.float32(grid.scale)
-        for limit, bound in zip(grid.limits, clamp_bounds(clamp) or (), strict=True):
-            if bound and (limit - grid.zero_point) * float(scale) / bound > 1:
-                scale = np.nextafter(np.float32(bound / (limit - grid.zero_point)), np.float32(0))
-        return replace(grid, scale=float(scale))
 
     def _obey_shift_limits(self, node: ir.Node) -> None:
         """Coarsen whichever grid is too fine for a device that rescales by a bounded shift."""

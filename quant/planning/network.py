@@ -121,11 +121,11 @@ class Network:
         self.set_constant(*layer.bias_slot, bias, f"{layer.name}_bias")
         return layer
 
-    def append(self, value: ir.Value, op_type: str, operand: ir.Value) -> ir.Node:
+    def append(self, value: ir.Value, op_type: str, *operands: ir.Value) -> ir.Node:
         """Put an elementwise op behind the producer of `value`. The op's output takes over the name."""
         name = name_of(value)
         value.name = self.editor.fresh(f"{name}_raw")
-        node = self.editor.after(value, op_type, [value, operand], name, taken=True).producer()
+        node = self.editor.after(value, op_type, [value, *operands], name, taken=True).producer()
         assert node is not None
         self.editor.reroute(value, node.outputs[0], skip=node)
         self.like(value, name)

@@ -5,12 +5,12 @@ layer. So tensors stay integer from layer to layer, while normalisation, softmax
 follows the last layer (boxes joined to scores, say) stay float.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
 from quant.graph.values import sole_consumer
-from quant.ops.layers import Layer, is_constant, name_of
+from quant.ops.layers import input_of, is_constant, name_of
 from quant.ops.table import data_inputs, op_of
 from quant.options import STATIC, LayerPrecision
 from quant.planning.network import Network
@@ -56,13 +56,15 @@ class _Placer:
             for value in (*quantized_inputs(self.network, node), *self.results.get(node, ())):
                 quantized[name_of(value), width] = None
         quantized.update({(tensor, "int8"): None for _, tensor in sorted(skips)})
+        tensors = {tensor for tensor, _ in quantized}
         return Placement(
             integer={name_of(node): width for node, width in self.integer.items()},
             produced=produced,
             absorbed=frozenset(name_of(self.absorbed[n]) for n in self.results if n in self.absorbed),
             skips=frozenset(skips),
             quantized=tuple(quantized),
-            guarded=frozenset(self._guarded(produced, {tensor for tensor, _ in quantized})),
+            guarded=frozenset(self._guarded(produced, tensors)),
+            fenced=frozenset(self._fenced(tensors)),
         )
 
     def _find_possible(self) -> None:
@@ -108,11 +110,13 @@ class _Placer:
         return layer.bias_add is not None or not self._only_layers_read(result)
 
     def _only_layers_read(self, value: ir.Value) -> bool:
-        def is_fine(node: ir.Node) -> bool:
-            moves = op_of(node).role == "movement" and self.device.runs(node.op_type, "int8")
-            return node.name in self.layers or (moves and all(map(self._only_layers_read, node.outputs)))
+        def moves(node: ir.Node) -> bool:
+            return op_of(node).role == "movement" and self.device.runs(node.op_type, "int8")
 
-        return not value.is_graph_output() and all(map(is_fine, value.consumers()))
+        return all(
+            not moved.is_graph_output() and all(n.name in self.layers or moves(n) for n in moved.consumers())
+            for moved in _onwards(value, moves)
+        )
 
     def _drop_unwanted(self) -> None:
         """Backwards: an op whose result no integer node reads is better done in float."""
@@ -144,21 +148,49 @@ class _Placer:
                 skips.add((name_of(node), name_of(skip)))
         return skips
 
-    def _guarded(self, produced: Collection[str], quantized: Collection[str]) -> list[str]:
-        if not self.device.fusion.quantize_float_weights:
-            return []
+    def _guarded(self, produced: Collection[str], quantized: Collection[str]) -> Iterator[str]:
+        for node in self.network.graph if self.device.fusion.quantize_float_weights else ():
+            if node.name in self.network.layers:
+                must_stay_float = node.name not in self.layers
+            else:
+                must_stay_float = op_of(node).role == "arithmetic" and not op_of(node).accepts(node)
+            if (
+                must_stay_float
+                and _follows(input_of(node, 0), produced)
+                and _precedes(node.outputs[0], quantized)
+            ):
+                yield name_of(node)
 
-        def follows_integers(value: ir.Value) -> bool:
-            source = value.producer()
-            moved = data_inputs(source) if source is not None and op_of(source).role == "movement" else []
-            return value.name in produced or any(map(follows_integers, moved))
+    def _fenced(self, quantized: Collection[str]) -> Iterator[str]:
+        for node, width in self.integer.items() if self.device.fusion.quantize_float_weights else ():
+            if width == "int8" and node not in self.results:
+                reader = sole_consumer(node.outputs[0])
+                if (reader and op_of(reader).role == "clamp") or _precedes(node.outputs[0], quantized):
+                    yield name_of(node)
 
-        def precedes_integers(value: ir.Value) -> bool:
-            through = (n for n in value.consumers() if op_of(n).role in ("movement", "clamp"))
-            return value.name in quantized or any(precedes_integers(n.outputs[0]) for n in through)
 
-        def is_sandwiched(layer: Layer) -> bool:
-            return follows_integers(layer.data) and precedes_integers(layer.node.outputs[0])
+def _onwards(start: ir.Value, passes: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
+    """`start`, and the tensors that follow it through nodes that pass."""
+    pending, seen = [start], set()
+    while pending:
+        yield (value := pending.pop())
+        for node in value.consumers():
+            if node not in seen and passes(node):
+                seen.add(node)
+                pending += node.outputs
 
-        layers = self.network.layers.values()
-        return [layer.name for layer in layers if layer.name not in self.layers and is_sandwiched(layer)]
+
+def _precedes(value: ir.Value, tensors: Collection[str]) -> bool:
+    """Whether only movements and clamps lie between `value` and one of the tensors."""
+    later = _onwards(value, lambda node: op_of(node).role in ("movement", "clamp"))
+    return any(moved.name in tensors for moved in later)
+
+
+def _follows(value: ir.Value, tensors: Collection[str]) -> bool:
+    """Whether only movements lie between one of the tensors and `value`."""
+    while value.name not in tensors:
+        source = value.producer()
+        if source is None or op_of(source).role != "movement":
+            return False
+        value = input_of(source, 0)
+    return True

@@ -95,7 +95,9 @@ class Placement:
     quantized: tuple[GridKey, ...]
     """Every tensor that needs a grid."""
     guarded: frozenset[str]
-    """Float layers that the runtime would turn into integer kernels unless something stands in front."""
+    """Float nodes that the runtime would turn into integer kernels unless something stands in front."""
+    fenced: frozenset[str]
+    """Integer layers that write float, and that the runtime would not fuse beside the next Q or clamp."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ from quant.graph.bodies import bodies
 from quant.graph.shapes import observe
 from quant.graph.workspace import Workspace
 from quant.ops.layers import Layer, name_of
-from quant.options import STATIC, LayerPrecision
+from quant.options import BLOCKED, STATIC, LayerPrecision
 from quant.planning.costs import Timer
 from quant.planning.damage import Damage
 from quant.planning.equalization import equalize
@@ -158,7 +158,10 @@ class Planner:
             return f"{device.name} has no {precision} {layer.kind}"
         if precision in STATIC and self._data is None:
             return "no calibration sample reached it"
-        if precision in ("w8", "w4") and not layer.is_regular:
+        bias = layer.float_bias() if precision in STATIC and layer.kind != "MatMul" else None
+        if bias is not None and not np.isfinite(bias).all():
+            return "its bias holds NaN or infinity"
+        if precision in BLOCKED and not layer.is_regular:
             return "its weight is a stack of matrices"
         return None
 
@@ -192,7 +195,9 @@ class Planner:
                 if any(value.name in unbounded for value in near):
                     self._in_float.add(name_of(node))
                     if node.name in plan.placement.integer and node.name in plan.layers:
-                        plan.layers[name_of(node)] = LayerPlan("fp32", "its activations reach infinity")
+                        plan.layers[name_of(node)] = LayerPlan(
+                            "fp32", "its activations hold a mask or infinity"
+                        )
             plan.placement = self._place(plan.layers)
 
     def _calibrate(self, plan: Plan, data: Data, statistics: Statistics) -> None:

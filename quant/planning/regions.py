@@ -40,7 +40,9 @@ class Region:
 
     def leaks(self, value: ir.Value) -> bool:
         """Whether something reads `value` that needs it unscaled."""
-        others = (node for node in value.consumers() if node.op_type != "Shape")
+        others = (
+            node for node in value.consumers() if node.op_type != "Shape" or node.graph is not value.graph
+        )
         return value.is_graph_output() or not all(map(self.takes_gain, others))
 
     def total(self, value: ir.Value, per_channel: np.ndarray) -> np.ndarray:

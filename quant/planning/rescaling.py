@@ -72,13 +72,11 @@ class RegionEdit:
 
     def is_possible(self, quantized: Collection[str]) -> bool:
         tensors = self.region.channels
-        readers = (node for value in tensors for node in value.consumers())
         return (
             self.region.size > 1
             and any(value.name in quantized for value in tensors)
             and not any(is_own_gate(value.producer()) for value in tensors)
             and all(any(map(self.region.takes_gain, value.consumers())) for value in self.inserted)
-            and all(node.graph is self.network.graph for node in readers)
             and not any(la.shares_weight or la.name in self.context.frozen for la in self.region.consumers)
             and not any(self.context.statistics.is_unbounded(name_of(value)) for value in tensors)
             and self.context.statistics.has_channels(tensors)

@@ -6,13 +6,10 @@ cost more than the float ones. Runs of neighbouring layers are tried, from the w
 
 from collections.abc import Sequence
 
-from quant.planning.costs import Timer
+from quant.planning.costs import SHORTEST_MODEL, Timer
 from quant.planning.sensitivity import Fallback, Replace
 
 REASON = "faster in float on this device, by the estimate"
-
-# Below this many nanoseconds a model's time is overhead, of which the costs know nothing.
-_SHORTEST_MODEL = 1e6
 
 # The share of the time that one stretch must save, and that all of them must.
 _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.005, 0.03
@@ -22,7 +19,7 @@ _SHORTEST_STRETCH, _MOST_STRETCHES = 2, 32
 def find_slow_regions(movable: Sequence[str], replace: Replace, timer: Timer) -> Fallback | None:
     """`movable` are the integer layers that may move, in graph order."""
     first = best = timer.time(replace(()))
-    if first < _SHORTEST_MODEL:
+    if first < SHORTEST_MODEL:
         return None
     chosen: set[str] = set()
     length = len(movable)

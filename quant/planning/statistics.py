@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 import calib
+from quant.graph.values import constant
 from quant.ops.layers import is_constant, name_of
 from quant.ops.table import data_inputs, is_own_gate, op_of
 from quant.planning.network import Network
@@ -14,8 +15,10 @@ from quant.progress import track
 
 Batches = calib.Dataset | Sequence[calib.Batch]
 
-# Beyond this a tensor holds a mask's "minus infinity" rather than data.
 _LARGEST_ACTIVATION = 1e15
+
+# A lowest value below this, and this many times the size of the highest, is a mask's "minus infinity".
+_MASK_VALUE, _MASK_RATIO = -5e3, 256
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,12 @@ class Statistics:
 
     def is_unbounded(self, name: str) -> bool:
         """Whether the tensor holds values that no scale can cover."""
-        if name not in self.fit:
-            return False
-        return self.fit[name].has_infinity or not max(map(abs, self.bounds(name))) < _LARGEST_ACTIVATION
+        if name in self.fit:
+            return self.fit[name].has_infinity or _is_beyond_scales(*self.bounds(name))
+        array = constant(self._network.graph.initializers.get(name))
+        return array is not None and _is_beyond_scales(array.min(initial=0), array.max(initial=0))
+
+
+def _is_beyond_scales(low: float, high: float) -> bool:
+    is_mask = low < _MASK_VALUE and low / _MASK_RATIO < -high
+    return bool(is_mask or not -_LARGEST_ACTIVATION < low <= high < _LARGEST_ACTIVATION)

@@ -59,14 +59,14 @@ def _is_table(network: Network, value: ir.Value, excluded: Collection[str]) -> b
     tensor = value.const_value
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2:
         return False
-    readers = [node for node in value.consumers() if node.name not in network.layers]
+    # A body that reads the table has a plan of its own.
+    readers = [n for n in value.consumers() if n.graph is network.graph and n.name not in network.layers]
     return (
         tensor.size >= _SMALLEST_TABLE
         and bool(readers)
         and not value.is_graph_output()
         and all(
             node.op_type == "Gather"
-            and node.graph is network.graph
             and node.attributes.get_int("axis", 0) in (0, -2)
             and node.name not in excluded
             for node in readers

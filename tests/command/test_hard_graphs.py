@@ -162,7 +162,12 @@ def test_convolutions_of_other_ranks_with_same_padding(tmp_path, form, rank):
     sizes = ",".join(f"s{axis}" for axis in range(rank))
     text = f"""(float[1,16,{sizes}] x) => (float[1,32,{sizes.replace("s", "o")}] y)
         {{y = Conv<auto_pad="SAME_LOWER", strides={[2] * rank}>(x, w)}}"""
-    check(build(text, w=weight(1, 32, 16, *[4] * rank)), samples(1, 16, *[7] * rank), tmp_path, form)
+    check(
+        build(text, w=weight(1, 32, 16, *[4] * rank)),
+        samples(1, 16, *[7 ** (3 // rank)] * rank),
+        tmp_path,
+        form,
+    )
 
 
 @both_forms

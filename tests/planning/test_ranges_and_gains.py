@@ -89,6 +89,6 @@ def test_thin_layers_go_to_float_for_speed_on_a_host_profile_only(tmp_path, devi
     text = f"(float[1,8,200,200] t0) => (float[1,8,200,200] t6) {{{' '.join(blocks)}}}"
     model = build(text, **{f"w{i}": gaussian(i, 8, 8, 1, 1, scale=0.5) for i in range(6)})
     result = quantized(model, [gaussian(seed, 1, 8, 200, 200) for seed in range(2)], tmp_path, device=device)
-    assert (result.report["host"]["integer_share"] > 0.8) == all_integer
     assert ("faster in float" in result.summary) != all_integer
-    assert ("QLinearConv" in optimized_op_types(result.path)) == all_integer
+    # On either profile, one layer of the six may stay in float for accuracy.
+    assert optimized_op_types(result.path).count("QLinearConv") in ((5, 6) if all_integer else (0,))

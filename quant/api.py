@@ -69,7 +69,7 @@ def quantize(
 
     Raises InputError for anything that cannot be used, and then writes nothing.
     """
-    arguments = {name: value for name, value in locals().items() if value is not None}
+    arguments = {name: value for name, value in locals().items() if value is not None or name == "model"}
 
     from quant.job import run
 

@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
-    """Report the data and simulator packages' refusals as this package's own."""
+    """Report the data and simulator packages' refusals, and paths that the system refuses, as our own."""
     from calib import DataError
     from kernels_int8 import ModelError
 
@@ -18,3 +18,7 @@ def as_input_errors() -> Iterator[None]:
         yield
     except (DataError, ModelError) as error:
         raise InputError(str(error)) from error
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise InputError(f"{error.filename}: {error.strerror}") from error

@@ -15,6 +15,7 @@ import onnx_ir as ir
 import calib
 from quant.api import Result
 from quant.arguments import command_line, data_options, paths_among, settle_recipe
+from quant.checks import check_arguments, usable_threads
 from quant.devices.inspection import unsupported
 from quant.devices.loading import load_device
 from quant.devices.profile import Device
@@ -39,6 +40,7 @@ from quant.recipe import Recipe
 from quant.report.build import LayerNote, RunNotes, build_report
 from quant.report.files import report_paths
 from quant.toml_files import suggestion
+from quant.validation.comparison import check_measurable
 from quant.validation.goal import Goal
 
 # The shares of the data that are held out for choices and for the report, and the most samples in each.
@@ -49,7 +51,9 @@ _RESCALED = r"(_(raw|scaled|centred)(_\d+)?)+$"
 
 def run(arguments: Mapping[str, Any]) -> Result:
     """`arguments` are those of `quant.quantize` that were given."""
-    with as_input_errors(), Workspace(arguments.get("threads"), arguments.get("provider")) as workspace:
+    check_arguments(arguments)
+    threads = usable_threads(arguments.get("threads"))
+    with as_input_errors(), Workspace(threads, arguments.get("provider")) as workspace:
         return _Job(arguments, workspace).run()
 
 
@@ -77,9 +81,13 @@ class _Job:
         json_path, html_path = report_paths(output, arguments.get("report"))
         saved_recipe = [Path(arguments["save_recipe"])] if "save_recipe" in arguments else []
         inputs = [*model_files(self.source), *paths_among(arguments, self.options)]
-        with Staging([output, json_path, html_path, *saved_recipe], inputs) as staging:
+        outputs = [output, json_path, html_path, *saved_recipe]
+        if "cache" in arguments and os.path.realpath(arguments["cache"]) in map(os.path.realpath, outputs):
+            raise InputError(f"{arguments['cache']} is named for two outputs")
+        with Staging(outputs, inputs) as staging:
             fix_input_shapes(model, self.options.input_shape)
             parts, report_data = self._open_data(model)
+            self._check_goal(model, report_data)
             plan, fitted = self._plan(model, parts)
             save(write(plan, self.options.format), staging.path(output))
             notes = self._notes(plan, recipe_of(plan, fitted, self.recipe), parts)
@@ -126,6 +134,15 @@ class _Job:
         )
         self.lines.append(_describe_split(dataset, parts))
         return parts, report_data or parts.report
+
+    def _check_goal(self, model: ir.Model, report_data: calib.Dataset | None) -> None:
+        """Find now what would otherwise stop the report, after the long work."""
+        asked = [name for name in ("metric", "labels") if name in self.arguments]
+        if report_data is None:
+            if asked:
+                raise InputError(f"--{asked[0]} needs samples to score: give --calib or --eval")
+        elif asked or self.goal.max_drop is not None:
+            check_measurable(self.workspace.write(model), report_data, self.goal, self.workspace)
 
     def _open_calibration_data(
         self, specs: list[calib.InputSpec], reading: calib.DataOptions

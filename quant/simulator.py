@@ -1,18 +1,18 @@
 """Runs a quantized ONNX file as a device would."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
-from kernels_int8 import ModelError
 from kernels_int8.placement import NodePlacement
 from kernels_int8.runtime import Events, Runtime
+from quant.checks import check_arguments, usable_threads
 from quant.devices.loading import DEFAULT_DEVICE, load_device
 from quant.devices.profile import Device
-from quant.errors import InputError
+from quant.errors import InputError, as_input_errors
 
 
 class Simulator:
@@ -30,13 +30,17 @@ class Simulator:
         threads: int | None = None,
         count_events: bool = False,
     ) -> None:
+        if not isinstance(path, onnx.ModelProto):
+            check_arguments({"model": path})
+        if not isinstance(device, Device):
+            check_arguments({"device": device})
         self.device = load_device(device)
-        with _as_input_error():
+        with as_input_errors():
             self._runtime = Runtime(
                 path,
                 self.device.arithmetic,
                 self.device.fusion,
-                threads=threads,
+                threads=usable_threads(threads),
                 count_events=count_events,
             )
 
@@ -44,7 +48,9 @@ class Simulator:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[np.ndarray]:
         """The named tensors, which may be any in the graph; `None` asks for the model's outputs."""
-        with _as_input_error():
+        if isinstance(output_names, str):
+            raise InputError(f"output_names must be a list or None; write [{output_names!r}]")
+        with as_input_errors():
             return self._runtime.run(output_names, input_feed, run_options)
 
     def get_inputs(self) -> Sequence[Any]:
@@ -62,11 +68,3 @@ class Simulator:
     def events(self) -> Mapping[str, Events]:
         """Saturated pairs and accumulator overflows so far, by node name."""
         return self._runtime.events
-
-
-@contextmanager
-def _as_input_error() -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise InputError(str(error)) from None

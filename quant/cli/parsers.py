@@ -114,7 +114,7 @@ def _add_shared(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("running").add_argument
     add("--report", metavar="PREFIX", help="write PREFIX.report.json and PREFIX.report.html")
-    add("--threads", type=_at_least(1), metavar="N", help="(default: all cores)")
+    add("--threads", type=_at_least(1), metavar="N", help="at most one for each core (default: all cores)")
     add("--provider", metavar="NAME", help="the ONNX Runtime provider for the float passes")
     add("--scheduler", metavar="ADDRESS", help="share the passes over a Dask cluster")
 

@@ -181,6 +181,14 @@ class Judge:
         )
 
 
+def check_measurable(reference: Path, dataset: Dataset, goal: Goal, workspace: Workspace) -> None:
+    """Score FP32 on one sample, so that a faulty metric or label is refused at once."""
+    # The sample with the highest label shows whether the model has that many classes.
+    labels = [dataset.labels[index] for index in dataset.indices] if dataset.labels else [np.zeros(1)]
+    highest = np.argmax([label.max(initial=0) for label in labels])
+    Judge(reference, dataset.take([int(highest)]), goal, workspace).discard()
+
+
 def run_reference(session: Any, batch: Batch) -> list[np.ndarray]:
     with runtime_errors(f"the FP32 model does not run on {batch.names[0]}"):
         return _without_padding(session.run(None, batch.feed), batch)

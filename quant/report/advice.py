@@ -11,6 +11,9 @@ from quant.report.record import Advice, LayerResult, Report
 _MOST_EXCLUDED = 4
 _MOST_COMPUTE = 0.5  # to leave more than this in float is hardly to quantize
 _NOISY_DB = 20.0  # a file that passes with more than this is left alone
+_SHORTEST_MS = 1.0  # a quicker run is mostly overhead, which no choice of kernels changes
+# By this host's kernels, the profile that runs layers in float where that is faster.
+_HOST_PROFILES = {"avx512-vnni": "x86-vnni", "avx512": "x86-avx2", "avx2": "x86-avx2"}
 
 
 def advise(
@@ -19,24 +22,30 @@ def advise(
     """`original_names` gives, for a layer, the node of the FP32 model that --exclude knows it by."""
     yield from _against_saturation(report, profiles)
     yield from _against_noise(report, original_names)
-    host = report.host
-    # --tune chooses between this host's INT8 and float kernels, which says nothing about other cases.
-    is_tunable = runs_in_onnxruntime(profiles[report.layers.device]) and any(
-        row.precision == "int8" and row.compute_share != 0 for row in report.layers.weighted
-    )
-    if host.is_slower and is_tunable and "--tune" not in report.provenance.command.split():
-        share = host.conversion_time_share or 0
-        cause = f", with {share:.0%} of its time in changes of type and layout" if share >= 0.1 else ""
-        yield Advice(
-            "--tune",
-            f"The file ran at {host.speedup:.2f}x FP32's speed here{cause}. This times the kernels on this "
-            "host and leaves in float whatever loses; if speed is all that matters, keep FP32.",
-        )
+    yield from _against_slowness(report, profiles[report.layers.device])
 
 
 def runs_in_onnxruntime(device: Device) -> bool:
     """Whether the device's runtime is the one on this host: no other takes its com.microsoft ops."""
     return device.placement.contrib_ops
+
+
+def _against_slowness(report: Report, device: Device) -> Iterator[Advice]:
+    host, profile = report.host, _HOST_PROFILES.get(report.provenance.kernels)
+    has_int8 = any(row.precision == "int8" and row.compute_share != 0 for row in report.layers.weighted)
+    if not (host.is_slower and has_int8 and (host.quantized_ms or 0) >= _SHORTEST_MS):
+        return
+    words = report.provenance.command.split()
+    effect = f"in float the layers that are faster there{', once --fast is left out' * ('--fast' in words)}"
+    share = host.conversion_time_share or 0
+    cause = f", with {share:.0%} of its time in changes of type and layout" if share >= 0.1 else ""
+    found = f"The file ran at {host.speedup:.2f}x FP32's speed here{cause}."
+    if device.placement.float_when_faster:
+        if "--tune" not in words:
+            yield Advice("--tune", f"This times the kernels on this host, and leaves {effect}. {found}")
+    # The pair limit marks a file that may be meant for x86.
+    elif profile and runs_in_onnxruntime(device) and device.scheme.pair_limit:
+        yield Advice(f"--device {profile}", f"For a target like this host, that leaves {effect}. {found}")
 
 
 def _against_saturation(report: Report, profiles: Mapping[str, Device]) -> Iterator[Advice]:

@@ -77,7 +77,7 @@ def about_devices(devices: Sequence[DeviceResult]) -> Iterator[str]:
 
 def about_kernels(rows: Sequence[LayerResult], kernels: Sequence[Kernel]) -> Iterator[str]:
     """Layers that the profile runs as integer, and ONNX Runtime on this host does not."""
-    claimed = [row for row in rows if row.integer and row.weights and not row.op_type.startswith("Gather")]
+    claimed = [row for row in rows if row.integer and row.weights and not row.is_table]
     integer = [kernel for kernel in kernels if kernel.integer]
     # The runtime may merge layers, so weights are counted and not nodes.
     if len(integer) >= len(claimed) or sum(k.weights for k in integer) >= sum(r.weights for r in claimed):

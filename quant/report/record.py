@@ -140,6 +140,10 @@ class LayerResult:
     damage_basis: str | None
     histogram: Histogram | None
 
+    @property
+    def is_table(self) -> bool:
+        return self.weights > 0 and self.op_type.startswith("Gather")
+
 
 @dataclass(frozen=True)
 class Layers:

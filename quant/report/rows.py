@@ -27,6 +27,7 @@ _NARROW_POINTS, _NARROW_SHARE = 2.5, 0.025  # half an interval, for percentages 
 _MOST_BLAMED = 5
 _EXAMPLES = 5
 _FLOAT_BY_DESIGN = ("w8", "w4", "fp16")
+_FLOAT_TABLE = "the table is stored in FP32"
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,10 @@ def layer_results(
     for layer in layers:
         note, row = notes.get(layer.name), placed.get(layer.name)
         integer = row is not None and row.status == "int8"
+        reason = row.reason if row and not integer else ""
         if layer.op_type.startswith("Gather"):
             integer = layer.precision == "int8"
+            reason = "" if integer else _FLOAT_TABLE if layer.weight_bits == 32 else reason
         results.append(
             LayerResult(
                 name=layer.name,
@@ -117,7 +120,7 @@ def layer_results(
                 weight_bits=layer.weight_bits,
                 precision=layer.precision,
                 integer=integer,
-                reason=(note and note.reason) or (row.reason if row and not integer else ""),
+                reason=(note and note.reason) or reason,
                 compute_share=layer.multiply_adds / total
                 if total and layer.multiply_adds is not None
                 else None,
@@ -145,9 +148,8 @@ def float_ops(
         if not (layer.integer if layer else placed.status == "int8" or placed.reason == "constant"):
             weighted, why = bool(layer and layer.weights), note.reason if note else ""
             by_design = bool(layer and layer.precision in _FLOAT_BY_DESIGN and not why)
-            reason = why or re.sub(
-                r"(?<=input) '.*'(?= )", "", placed.reason
-            )  # alike but for a tensor's name
+            # Reasons that differ only in a tensor's name share a group.
+            reason = why or re.sub(r"(?<=input) '.*'(?= )", "", layer.reason if layer else placed.reason)
             groups[placed.op_type, reason, weighted, weighted and not by_design].append(placed.name)
     found = []
     for (op_type, reason, weighted, fallback), names in groups.items():

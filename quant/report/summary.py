@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from quant.report import wording as say
-from quant.report.record import DeviceResult, FloatOps, Report
+from quant.report.record import DeviceResult, FloatOps, LayerResult, Report
 
 _WIDTH, _INDENT = 100, 9
 _LONGEST_NAME = 44
@@ -121,15 +121,21 @@ def _accuracy(report: Report) -> Iterator[tuple[str, str, int]]:
     yield from _events(report.devices)
 
 
-def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
-    weighted = report.layers.weighted
+def _by_precision(rows: Sequence[LayerResult]) -> str:
     kinds = Counter(
         "INT8 but run in float"
         if row.precision == "int8" and not row.integer
         else _PRECISION_WORDS.get(row.precision)
-        for row in weighted
+        for row in rows
     )
-    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) or "none has weights"
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+
+
+def _layers(report: Report) -> Iterator[tuple[str, str, int]]:
+    weighted = report.layers.weighted
+    counts = _by_precision([row for row in weighted if not row.is_table]) or "none has weights"
+    if tables := _by_precision([row for row in weighted if row.is_table]):
+        counts += f"; embedding tables: {tables}"
     shares = [
         f"{say.percent(share)} {where}"
         for share, where in (

@@ -106,8 +106,8 @@ def speed(host: Host) -> str:
 
 
 def if_slower(report: Report) -> str | None:
-    """What to do about a file that is slower here, where no flag is advised for it."""
-    if not report.host.is_slower or any(advice.flags == "--tune" for advice in report.advice):
+    """What to do about a file that is slower here."""
+    if not report.host.is_slower:
         return None
     if report.host.timed_on_prompt:
         return "Decoding was not timed, and gains more from small weights: time it before you decide."

@@ -46,14 +46,27 @@ def test_the_summary_says_when_the_numpy_kernels_were_used(report):
     assert "NumPy kernels" in with_kernels("numpy") and "NumPy" not in with_kernels("avx2")
 
 
-def test_a_slower_file_is_called_slower_and_gets_advice(report):
-    def at(speedup):
-        changed = replace(report, host=replace(report.host, speedup=speedup))
-        profiles = {device.name: load_device("cpu") for device in report.devices}
-        return wording.verdict(changed), [advice.flags for advice in advise(changed, profiles, {})]
-
-    assert "SLOWER than FP32" in at(0.7)[0] and "--tune" in at(0.7)[1]
-    assert "1.50x as fast" in at(1.5)[0] and "--tune" not in at(1.5)[1]
+@pytest.mark.parametrize(
+    ("speedup", "milliseconds", "device", "kernels", "flags"),
+    [
+        (0.7, 5, "cpu", "avx512-vnni", ["--device x86-vnni"]),
+        (0.7, 5, "cpu", "avx2", ["--device x86-avx2"]),
+        (0.7, 5, "x86-avx2", "avx2", ["--tune"]),
+        (0.7, 5, "cpu", "neon", []),
+        (0.7, 5, "arm64", "avx2", []),
+        (0.7, 0.1, "cpu", "avx2", []),
+        (1.5, 5, "cpu", "avx2", []),
+    ],
+)
+def test_a_slower_file_gets_only_advice_that_can_help(report, speedup, milliseconds, device, kernels, flags):
+    changed = replace(
+        report,
+        host=replace(report.host, speedup=speedup, quantized_ms=milliseconds),
+        provenance=replace(report.provenance, kernels=kernels),
+    )
+    profiles = {result.name: load_device(device) for result in report.devices}
+    assert [advice.flags for advice in advise(changed, profiles, {})] == flags
+    assert ("SLOWER than FP32" if speedup < 1 else "1.50x as fast") in wording.verdict(changed)
 
 
 def test_advice_survives_the_shell(report, hostile):

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import onnx
@@ -130,3 +131,21 @@ def test_a_cluster_gives_the_local_result(tmp_path):
     ) as cluster:
         remote = validate(*files, data, scheduler=cluster.scheduler_address, **settings)
     assert remote.devices == local.devices and local.data.samples == 70
+
+
+def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path):
+    files, data = quantized_pair(classifier(), tmp_path), samples(classifier(), 100)
+    owner, mark = os.getpid(), tmp_path / "killed"
+
+    def peak(sample):
+        """Ends the first worker that reaches the middle of the second shard."""
+        if os.getpid() != owner and sample.name == "sample 50" and not mark.exists():
+            mark.touch()
+            os._exit(1)
+        return float(sample.outputs[0].max())
+
+    settings = {"goal": Goal(metric=peak), "threads": 1}
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **addresses) as cluster:
+        remote = validate(*files, data, scheduler=cluster.scheduler_address, **settings)
+    assert mark.exists() and remote.devices == validate(*files, data, **settings).devices

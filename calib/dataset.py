@@ -24,7 +24,6 @@ class Dataset:
     batching: Batching = field(repr=False)
     labels: Sequence[np.ndarray] | None = field(default=None, repr=False)  # [rows] for each of `samples`
     skipped: int = 0  # stray files
-    is_text: bool = False
     labels_from_folders: bool = False  # the user named no labels, so the folders may not be classes
 
     def __len__(self) -> int:
@@ -32,10 +31,6 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batching.batches(map(self._sample, self.indices))
-
-    @property
-    def has_labels(self) -> bool:
-        return self.labels is not None
 
     def take(self, indices: Iterable[int]) -> "Dataset":
         """The samples at these positions, in this order."""

@@ -92,9 +92,9 @@ def _measure(
     progress: Progress | None,
 ) -> dict[str, TensorStats]:
     if not isinstance(batches, Dataset):
-        return observer(progress(batches, "ranges", len(batches)) if progress else batches, [model])
+        return observer(progress(batches, "Ranges", len(batches)) if progress else batches, [model])
     samples = range(len(batches))
-    ticks = iter(progress(samples, "ranges", len(samples)) if progress else samples)
+    ticks = iter(progress(samples, "Ranges", len(samples)) if progress else samples)
     if scheduler is None:
         observer.on_sample = lambda: next(ticks, None)
     size = shard_size(batches, _LEAST_SHARD)

@@ -71,7 +71,6 @@ def open_dataset(source: Any, inputs: Sequence[InputSpec], options: DataOptions 
         batching,
         classes,
         found.skipped,
-        is_text=options.tokenizer is not None,
         labels_from_folders=by_folder is not None,
     )
     dataset = sampled(whole, options)

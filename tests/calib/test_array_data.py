@@ -76,7 +76,7 @@ def test_a_folder_is_read_in_natural_order_past_stray_files(tmp_path):
     dataset = opened(tmp_path, batch_size=4)
     assert [len(batch.names) for batch in dataset] == [4, 4, 3]
     assert np.array_equal(joined(dataset), ROWS) and joined(dataset).dtype == np.float32
-    assert (dataset.skipped, dataset.has_labels) == (4, False)
+    assert (dataset.skipped, dataset.labels) == (4, None)
 
 
 @pytest.mark.parametrize("stack", [ROWS, ROWS[:, None], np.asfortranarray(ROWS), ROWS.astype(">f8")])

@@ -44,7 +44,7 @@ def test_every_colour_mode_gives_the_same_grey(tmp_path):
     (tmp_path / "notes.pdf").write_text("stray")
     dataset = opened(tmp_path, batch_size=8)
     assert np.array_equal(next(iter(dataset)).feed["x"], np.full((7, 3, 8, 8), 100))
-    assert (dataset.skipped, dataset.has_labels) == (1, False)
+    assert (dataset.skipped, dataset.labels) == (1, None)
 
 
 def test_exif_rotation_is_undone(tmp_path):

@@ -73,7 +73,7 @@ def test_bad_text_files_name_the_cause(tmp_path, name, text, cause):
 def test_one_table_gives_a_chosen_column_and_the_labels(tmp_path):
     options = {"text_column": "Answer", "labels": tmp_path / "t.csv"}
     dataset = opened(tmp_path, "t.csv", 'answer,label\n"a, b",1\nc,0\n', **options)
-    assert texts_of(pickle.loads(pickle.dumps(dataset))) == ["a,b", "c"] and dataset.is_text
+    assert texts_of(pickle.loads(pickle.dumps(dataset))) == ["a,b", "c"]
     assert [batch.labels.item() for batch in dataset] == [1, 0]
 
 

@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"quantize: error: {error}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
-        print("quantize: interrupted", file=sys.stderr)
+        print("\n" * sys.stderr.isatty() + "quantize: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -100,11 +100,24 @@ def _inspect(model: ir.Model, device: Device, placements: Mapping[str, NodePlace
         row = _row(node, placed, device)
         if row.status == "unsupported":
             faults.append((f"{row.op_type} is unsupported: {row.reason}", row.name))
-        faults += [(rule, row.name) for rule in dict.fromkeys(broken_rules(node, device, placed.integer))]
+        faults += [(rule, _known_as(node)) for rule in broken_rules(node, device, placed.integer)]
         if row.status == "unsupported" or row.op_type not in _NOT_LISTED:
             rows.append(row)
-    violations = (*opset_faults(model, device), *shape_faults(model, device), *_by_rule(faults))
+    violations = (
+        *opset_faults(model, device),
+        *shape_faults(model, device),
+        *_by_rule(dict.fromkeys(faults)),
+    )
     return Inspection(device, tuple(rows), violations)
+
+
+def _known_as(node: ir.Node) -> str:
+    """A Q or DQ node has no row, and a name that the user never gave: the node it serves stands for it."""
+    if node.op_type in (QUANTIZE, DEQUANTIZE):
+        writers = [source for source in node.predecessors() if source.op_type not in _NOT_LISTED]
+        if served := writers or node.outputs[0].consumers():
+            return _known_as(served[0])
+    return str(node.name)
 
 
 def _placements(model: ir.Model, device: Device, workspace: Workspace) -> dict[str, NodePlacement]:

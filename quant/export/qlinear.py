@@ -23,8 +23,7 @@ def fuse_groups(network: Network, plan: Plan) -> None:
             _move_integers(network, node)
             continue
         layer, op = network.layers.get(name_of(node)), op_of(node).qlinear
-        clamp = sole_consumer(node.outputs[0])
-        clamp = clamp if clamp is not None and clamp.name in plan.placement.absorbed else None
+        clamp = plan.placement.clamp_after(node.outputs[0])
         quantizer = _quantizer((clamp or node).outputs[0])
         if quantizer is None and node.op_type == "MatMul":
             op = "com.microsoft:MatMulIntegerToFloat"

@@ -14,6 +14,7 @@ from quant.graph.opsets import match_ir_version, opset_of, runnable_opset
 from quant.graph.passes.computed_bias import add_computed_biases_afterwards
 from quant.graph.passes.constant_targets import make_targets_constant
 from quant.graph.passes.einsum_as_matmul import write_einsums_as_matmuls
+from quant.graph.passes.every_axis import list_every_axis
 from quant.graph.passes.explicit_pads import make_pads_explicit
 from quant.graph.passes.fold_backward import fold_backward
 from quant.graph.passes.fold_constants import fold_constants
@@ -48,6 +49,7 @@ ESSENTIAL: tuple[Pass, ...] = (
     move_weights_to_the_right,
     join_matmul_and_bias,
     make_pads_explicit,
+    list_every_axis,
 )
 # What makes the result faster or more accurate. Each may expose work for those after it.
 REWRITES: tuple[Pass, ...] = (

@@ -74,11 +74,6 @@ class Layer:
         return 0 if self.kind == "Conv" or attribute(self.node, "transB") else 1
 
     @property
-    def channel_axis(self) -> int:
-        """The channel axis of the layer's input and output."""
-        return 1 if self.is_convolution else -1
-
-    @property
     def taps(self) -> int:
         return math.prod(self.shape[2:]) if self.is_convolution else 1
 

@@ -34,6 +34,9 @@ _MEASURED_PRICES = (0.005, 6.0)
 # In a model whose time is mostly overhead, noise beyond this (25 dB) is worth halving at any price.
 _RUINOUS = 0.003
 
+# Rescaling copies a weight that has other users, which only noise beyond this (17 dB) is worth.
+_WORTH_A_COPY = 0.02
+
 # Prices are shares of at most this much output noise, or a model near collapse could afford no repair.
 _LOUDEST = 0.05
 
@@ -85,7 +88,8 @@ def _choose(noise: NoiseModel, gains: "_Gains", edit: RegionEdit, damage: Damage
     def cost(choice: Rescaling) -> float:
         return noise.noise(*gains.of(choice, edit.can_centre)) + prices[choice.centre]
 
-    if prices[False] >= untouched:
+    copies = any(layer.shares_weight for layer in edit.region.consumers)
+    if prices[False] >= untouched or (copies and harm < _WORTH_A_COPY):
         return Rescaling()
     candidates = itertools.product(
         (0.0, 0.25, 0.5, 0.75, 1.0),

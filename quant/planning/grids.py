@@ -124,8 +124,7 @@ class GridMaker:
         return any(low < least or high > most for least, most in self._clamps(keys))
 
     def _results(self, node: ir.Node) -> list[ir.Value]:
-        clamp = sole_consumer(node.outputs[0])
-        return list((clamp if clamp and clamp.name in self.plan.placement.absorbed else node).outputs)
+        return list((self.plan.placement.clamp_after(node.outputs[0]) or node).outputs)
 
     def _range(self, keys: tuple[GridKey, ...]) -> tuple[float, float]:
         width, values = keys[0][1], [self.values[name] for name, _ in keys]

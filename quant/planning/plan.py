@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
+from quant.graph.values import sole_consumer
 from quant.options import LayerPrecision
 from quant.planning.network import Network
 from quant.recipe import LayerChoice, Rescaling
@@ -98,6 +100,11 @@ class Placement:
     """Float nodes that the runtime would turn into integer kernels unless something stands in front."""
     fenced: frozenset[str]
     """Integer layers that write float, and that the runtime would not fuse beside the next Q or clamp."""
+
+    def clamp_after(self, value: ir.Value) -> ir.Node | None:
+        """The Relu or Clip that acts inside the kernel that writes `value`."""
+        clamp = sole_consumer(value)
+        return clamp if clamp is not None and clamp.name in self.absorbed else None
 
 
 @dataclass

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from quant.graph.values import integers
 from quant.ops.layers import Layer, is_constant, name_of
 from quant.ops.table import data_inputs, op_of
 from quant.planning.network import Network
@@ -107,5 +108,7 @@ def _carried_inputs(network: Network, node: ir.Node) -> list[ir.Value]:
         return []
     if op.gain == "joins" and (node.attributes.get_int("axis", 0) - axis) % rank:
         return []
+    if node.op_type == "Pad" and np.min(integers(node, "pads", 1) or [-1]) < 0:
+        return []  # cutting one end and padding the other would shift the channels
     carried = all(not is_constant(value) and network.axis_after(node, value) == axis for value in inputs)
     return inputs if carried else []

@@ -77,7 +77,7 @@ class RegionEdit:
             and any(value.name in quantized for value in tensors)
             and not any(is_own_gate(value.producer()) for value in tensors)
             and all(any(map(self.region.takes_gain, value.consumers())) for value in self.inserted)
-            and not any(la.shares_weight or la.name in self.context.frozen for la in self.region.consumers)
+            and not any(layer.name in self.context.frozen for layer in self.region.consumers)
             and not any(self.context.statistics.is_unbounded(name_of(value)) for value in tensors)
             and self.context.statistics.has_channels(tensors)
         )

@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from quant.export.pairs import insert_pairs
-from quant.graph.values import sole_consumer
 from quant.ops.layers import Layer, input_of, is_constant, name_of
 from quant.options import BLOCKED, STATIC
 from quant.planning.fitting import Evidence, Rows, fit_layer
@@ -54,8 +53,8 @@ def weight_format(plan: Plan, layer: Layer, block_size: int) -> WeightFormat:
     if layer.kind != "MatMul" and scheme.bias == "int32" and (bias := layer.float_bias()) is not None:
         per_output = np.abs(bias).reshape(-1, layer.shape[layer.weight_axis]).max(0)
         form = replace(form, least_scale=per_output.reshape(layer.groups, -1, 1) / input_scale / 2**30)
-    clamp = sole_consumer(layer.output)
-    result = clamp.outputs[0] if clamp and clamp.name in plan.placement.absorbed else layer.output
+    clamp = plan.placement.clamp_after(layer.output)
+    result = clamp.outputs[0] if clamp else layer.output
     if scheme.max_shift is not None and result.name in plan.placement.produced:
         greatest = plan.grids[name_of(result), precision].scale / input_scale
         least = np.maximum(form.least_scale, greatest / 2**scheme.max_shift)

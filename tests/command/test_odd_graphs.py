@@ -144,6 +144,35 @@ def test_a_layer_with_an_infinite_bias_stays_in_float(tmp_path):
     assert output_snr_db(model, result.path, samples(8, 64)) > 35
 
 
+@pytest.mark.parametrize(("pads", "axes"), [([1, 1], [-2]), ([2, -2], [1])])
+def test_a_pad_that_names_its_axes_or_shifts_the_channels(tmp_path, pads, axes):
+    first = weight(1, 16, 16, 3, 3) * np.exp(gaussian(5, 16, 1, 1, 1))
+    model = between_convolutions("m = Relu(a) z = Pad(m, pads, , axes)", first=first, pads=pads, axes=axes)
+    model.opset_import[0].version = 18
+    check(model, samples(1, 16, 8, 8), tmp_path)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "z = Resize<axes=[2,3]>(a, , scales)",
+        "s = Shape<start=2>(x) d = Add(s, s) z = Resize<axes=[-2,-1]>(a, , , d)",
+        "n = Shape<end=1>(x) p = Concat<axis=0>(n, n) z = Pad(a, p, , axes)",
+    ],
+)
+def test_an_op_that_names_its_axes_still_runs_between_integer_layers(tmp_path, form, nodes):
+    model = between_convolutions(nodes, scales=np.float32([2, 2]), axes=[2])
+    model.opset_import[0].version = 18
+    check(model, samples(1, 16, 8, 8), tmp_path, form)
+
+
+def test_outliers_before_a_shared_weight_are_worth_a_copy_of_it(tmp_path):
+    text = """(float[n,64] x) => (float[n,64] y) {a = LayerNormalization(x, gain) p = MatMul(a, w)
+        b = LayerNormalization(p, gain) y = MatMul(b, w)}"""
+    check(build(text, gain=OUTLIERS, w=weight(1, 64, 64) / OUTLIERS[:, None]), samples(8, 64), tmp_path)
+
+
 def test_inputs_far_from_zero_are_centred(tmp_path):
     w = weight(1, 64, 64)
     model = build("(float[n,64] x) => (float[n,64] y) {y = Gemm(x, w, b)}", w=w, b=-300 * w.sum(0))

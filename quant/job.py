@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 import calib
@@ -90,6 +91,7 @@ class _Job:
             self._check_goal(model, report_data)
             plan, fitted = self._plan(model, parts)
             save(write(plan, self.options.format), staging.path(output))
+            self._check_saved(staging.path(output))
             notes = self._notes(plan, recipe_of(plan, fitted, self.recipe), parts)
             del plan, fitted, model
             report = build_report(
@@ -109,6 +111,13 @@ class _Job:
             staging.publish()
         summary = f"{report.summary()}\nReport: {html_path}"
         return Result(output, report.passed, json_path, html_path, summary, json.loads(texts[json_path]))
+
+    def _check_saved(self, path: Path) -> None:
+        """ONNX's checker is stricter than runtimes, and most of what it finds came with the user's model."""
+        try:
+            onnx.checker.check_model(path)
+        except onnx.checker.ValidationError as error:
+            self.warnings.append(f"ONNX's checker objects to the file: {str(error).splitlines()[0]}")
 
     def _open_data(self, model: ir.Model) -> tuple[calib.Parts | None, calib.Dataset | None]:
         """The calibration data in its parts, and the data to report on."""

@@ -1,7 +1,6 @@
 """A scratch folder for weights and trial models, and the ONNX Runtime sessions that run them."""
 
 import itertools
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -47,8 +46,7 @@ class Workspace(Scratch):
         if provider is not None and provider not in ort.get_available_providers():
             installed = ", ".join(ort.get_available_providers())
             raise InputError(f"provider {provider} is not installed; ONNX Runtime has {installed}")
-        # Every session starts this many threads, and more than there are cores gains nothing.
-        self.threads = threads and min(threads, os.cpu_count() or 1)
+        self.threads = threads
         self.provider = provider
         self._serial = itertools.count()
         super().__init__()

@@ -137,3 +137,13 @@ def test_the_lower_packages_import_no_other_of_ours(package):
     modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert {name.split(".")[0] for name in modules} & {"quant", "calib", "kernels_int8"} == {package}
+
+
+def test_a_file_that_runs_but_fails_the_onnx_checker_gets_a_warning(folder):
+    assert not quant.quantize("model.onnx", "data").report["warnings"]
+    model = onnx.load("model.onnx")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    result = quant.quantize(saved(model, folder / "shapeless.onnx"), "data")
+    assert result.passed
+    assert any("ONNX's checker" in warning for warning in result.report["warnings"])

@@ -142,6 +142,8 @@ def _load_tokenizer(path: Path) -> Any:
         raise DataError(
             "--tokenizer needs the tokenizers package: pip install 'quantize-onnx[text]'"
         ) from error
+    if not hasattr(Tokenizer, "encode"):
+        raise DataError("--tokenizer needs a release of tokenizers before 1.0: pip install 'tokenizers<1'")
     path = path / "tokenizer.json" if path.is_dir() else path
     with blaming(path, "is not a tokenizer.json"):
         return Tokenizer.from_str(read_text(path))

@@ -115,9 +115,8 @@ class LayerErrors:
         self._spool.discard()
 
     def _run_whole(self, quantized: ir.Model, layers: Sequence[Layer]) -> None:
-        names = [
-            str((layer.result.value if layer.result else layer.node.outputs[0]).name) for layer in layers
-        ]
+        written = ([layer.result.value] if layer.result else layer.node.outputs for layer in layers)
+        names = [next(value.name for value in values if value.name) for values in written]
         unmatched = [m.reference for layer in layers if (m := layer.ranged) and not m.in_reference]
         wanted = list(dict.fromkeys(names + unmatched))
         simulator = Simulator(self._workspace.write(quantized), self._device, threads=self._workspace.threads)

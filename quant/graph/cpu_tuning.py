@@ -24,6 +24,8 @@ def tune_for_cpu(model: ir.Model, workspace: Workspace) -> None:
         _keep_apart_from_residual(editor, norm)
     for add in editor.nodes("Add"):
         _keep_apart_from_gelu(editor, add)
+    for pool in editor.nodes("MaxPool"):
+        _keep_pool_in_float(editor, pool)
     for softmax in editor.nodes("Softmax"):
         _floor_masked_logits(editor, softmax)
 
@@ -53,6 +55,17 @@ def _keep_apart_from_gelu(editor: Editor, add: ir.Node) -> None:
             and rank(product) == 3
         ):
             editor.set_input(add, index, np.asarray(constant(bias))[np.newaxis])
+
+
+def _keep_pool_in_float(editor: Editor, pool: ir.Node) -> None:
+    """ONNX Runtime moves a Q in front of a float MaxPool, which then runs on channels-first integers.
+
+    That kernel is over ten times slower than the float one. A Sum of one input stops the move.
+    """
+    pooled = pool.outputs[0]
+    is_quantized_next = any(is_op(node, "QuantizeLinear") for node in pooled.consumers())
+    if is_quantized_next and not is_op(operands(pool)[0].producer(), "DequantizeLinear"):
+        editor.append("Sum", pooled)
 
 
 def _floor_masked_logits(editor: Editor, softmax: ir.Node) -> None:

@@ -245,3 +245,11 @@ def test_an_excluded_layer_between_integer_layers_really_runs_in_float(tmp_path)
 def test_a_model_with_no_weights_is_refused(tmp_path):
     with pytest.raises(quant.InputError, match=r"model\.onnx has no Conv"):
         quantized(build(ROWS + "{y = Relu(x)}"), samples(8, 64), tmp_path)
+
+
+@both_forms
+def test_a_pool_behind_a_float_layer_is_not_moved_onto_the_slow_integer_kernel(tmp_path, form):
+    text = "{[stem] a = Conv(x, u) r = Relu(a) p = MaxPool<kernel_shape=[2,2]>(r) y = Conv(p, w)}"
+    model = build(IMAGE + text, u=weight(1, 16, 16, 1, 1), w=weight(2, 32, 16, 3, 3))
+    kernels = optimized_op_types(check(model, samples(1, 16, 8, 8), tmp_path, form, exclude="stem").path)
+    assert kernels.index("MaxPool") < kernels.index("QuantizeLinear")

@@ -41,7 +41,7 @@ class Options:
     seed: int = 0
     float_share: float = 0.19
     """The share of multiply-adds that may stay in float without a limit being asked for."""
-    float_time: float = 0.06
+    float_time: float = 0.04
     """How much of the all-integer model's estimated time those float layers may add."""
     search_share: float = 0.5
     """The share of multiply-adds that the search for a limit may leave in FP32."""

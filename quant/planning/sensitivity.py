@@ -16,7 +16,7 @@ from quant.planning.plan import Placement, Plan
 
 # What a move must take off the natural logarithm of the noise: at least, for the whole of the time
 # budget, and for all the multiply-adds.
-_LEAST_GAIN, _GAIN_FOR_TIME, _GAIN_FOR_MACS = 0.02, 0.48, 0.5
+_LEAST_GAIN, _GAIN_FOR_TIME, _GAIN_FOR_MACS = 0.02, 0.32, 0.5
 
 # The time budget grows in proportion once the moves have bought more than this.
 _USUAL_GAIN_DB = 8

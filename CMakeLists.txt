@@ -1,4 +1,4 @@
-# Builds the module _kernels_int8. Where it cannot be built, the package installs without it and runs on NumPy.
+# Builds the native modules. Where they cannot be built, the package installs without them and runs on NumPy.
 cmake_minimum_required(VERSION 3.18...3.30)
 project(kernels_int8 LANGUAGES NONE)
 
@@ -81,4 +81,6 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels_int8 ${src}/module.cpp)
 target_link_libraries(_kernels_int8 PRIVATE kernels)
-install(TARGETS _kernels_int8 LIBRARY DESTINATION .)
+nanobind_add_module(_calib_observe NOMINSIZE calib/src/observe.cpp)
+target_compile_options(_calib_observe PRIVATE ${gnu_flag}-fno-fast-math ${gnu_flag}-ffp-contract=off)
+install(TARGETS _kernels_int8 _calib_observe LIBRARY DESTINATION .)

@@ -15,15 +15,15 @@ _SLOT_SHIFT = 19
 _SLOTS = 1 << 12
 _OCTAVE = 16
 _WIDTHS = np.repeat([1, 2, 4, 8], [64, 32, 16, 8])
-_STARTS = np.concatenate([[0], np.cumsum(_WIDTHS), [_SLOTS]])  # [bins + 1], the least depth in each bin
-_BINS = len(_STARTS) - 1
-_BIN_AT_DEPTH = np.repeat(np.arange(_BINS), np.diff(_STARTS))
+STARTS = np.array([0, *np.cumsum(_WIDTHS), _SLOTS], np.int32)  # [bins + 1], the least depth in each bin
+_BINS = len(STARTS) - 1
+_BIN_AT_DEPTH = np.repeat(np.arange(_BINS), np.diff(STARTS))
 
 ZEROS = 2 * _BINS
 COLUMNS = ZEROS + 1
 
 # Indexed by the depth less _SLOTS for a negative value, which is what its sign bit does to the slot.
-_COLUMN_AT_DEPTH = np.concatenate([_BIN_AT_DEPTH, _BIN_AT_DEPTH + _BINS]).astype(np.int32)
+COLUMN_AT_DEPTH = np.concatenate([_BIN_AT_DEPTH, _BIN_AT_DEPTH + _BINS]).astype(np.int32)
 
 
 def exponent(magnitudes: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def exponent(magnitudes: np.ndarray) -> np.ndarray:
 def columns(values: np.ndarray, top: np.ndarray) -> np.ndarray:
     """The column of each finite float32 value, in channels whose peaks have the exponents `top`."""
     slots = (values.view(np.uint32) >> _SLOT_SHIFT).view(np.int32)
-    found = _COLUMN_AT_DEPTH.take(top * _OCTAVE + (_OCTAVE - 1) - slots)
+    found = COLUMN_AT_DEPTH.take(top * _OCTAVE + (_OCTAVE - 1) - slots)
     return np.maximum(found, (values == 0) * np.int32(ZEROS), out=found)
 
 
@@ -41,7 +41,7 @@ def raise_top(counts: np.ndarray, octaves: np.ndarray) -> None:
     """Refile, in place, `counts` [channels, COLUMNS] of channels whose peaks rose by `octaves`."""
     for rise in np.unique(octaves[octaves > 0]):
         channels = np.flatnonzero(octaves == rise)
-        target = _BIN_AT_DEPTH[np.minimum(_STARTS[:-1] + rise * _OCTAVE, _SLOTS - 1)]  # [bins], ascending
+        target = _BIN_AT_DEPTH[np.minimum(STARTS[:-1] + rise * _OCTAVE, _SLOTS - 1)]  # [bins], ascending
         filled, first = np.unique(target, return_index=True)
         old = counts[channels, :ZEROS].reshape(-1, 2, _BINS)
         new = np.zeros_like(old)
@@ -51,7 +51,7 @@ def raise_top(counts: np.ndarray, octaves: np.ndarray) -> None:
 
 def edges(top: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The lower and upper edge of every column, each [len(top), COLUMNS]."""
-    slots = np.maximum((top[:, None] + 1) * _OCTAVE - _STARTS, 0).astype(np.int32)
+    slots = np.maximum((top[:, None] + 1) * _OCTAVE - STARTS, 0).astype(np.int32)
     size = np.minimum((slots << _SLOT_SHIFT).view(np.float32), np.finfo(np.float32).max).astype(float)
     inner, outer, zero = size[:, 1:], size[:, :-1], np.zeros((len(top), 1))
     return np.hstack([inner, -outer, zero]), np.hstack([outer, -inner, zero])

@@ -1,6 +1,8 @@
 """Running the float model over data, and keeping statistics of its tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,10 +39,12 @@ def gather(
     cache: StatsCache | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
+    side_by_side: int = 1,
 ) -> dict[str, TensorStats]:
     """Statistics of `tensors`, which are inputs or outputs of `model`, along the channel axis given for each.
 
     A Dataset runs in the smallest batches that the model takes, so its batch size changes nothing here.
+    Nor does `side_by_side`, the number of batches that run at once.
     """
     stats: dict[str, TensorStats] = {}
     if cache is not None:
@@ -51,7 +55,7 @@ def gather(
     if missing:
         if not len(batches):
             raise DataError("there are no samples to gather ranges from")
-        stats |= _measure(model, _Observer(missing, sessions), batches, scheduler, progress)
+        stats |= _measure(model, _Observer(missing, sessions, side_by_side), batches, scheduler, progress)
         if cache is not None:
             cache.save(data, missing, stats)
     return {name: stats[name] for name in tensors}
@@ -63,25 +67,44 @@ class _Observer:
 
     tensors: Mapping[str, int | None]
     sessions: Sessions
+    side_by_side: int
     on_sample: Callable[[], object] | None = None
     session: Any = field(default=None, init=False)
 
     def __call__(self, batches: Iterable[Batch], files: Sequence[Path]) -> dict[str, TensorStats]:
         self.session = self.session or self.sessions.open(files[0], "the float model")
         stats: dict[str, TensorStats] = {}
-        for ordinal, batch in enumerate(batches):
-            self._observe(batch, ordinal, stats)
+        for ordinal, (batch, values) in enumerate(self._results(batches)):
+            self._observe(batch, values, ordinal, stats)
             for _ in batch.names:
                 if self.on_sample:
                     self.on_sample()
         return stats
 
-    def _observe(self, batch: Batch, ordinal: int, stats: dict[str, TensorStats]) -> None:
+    def _results(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        """In order, since floating-point sums depend on it. Later batches run while one is observed."""
+        if self.side_by_side == 1:
+            yield from map(self._run, batches)
+            return
+        running: deque[Future[tuple[Batch, dict[str, Any]]]] = deque()
+        with ThreadPoolExecutor(self.side_by_side) as pool:
+            for batch in batches:
+                running.append(pool.submit(self._run, batch))
+                if len(running) > self.side_by_side:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+
+    def _run(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
         values = dict(batch.feed)
-        outputs = [name for name in self.tensors if name not in values]
-        if outputs:
+        if outputs := [name for name in self.tensors if name not in values]:
             with blaming(", ".join(batch.names[:3]), "the model cannot run on this sample"):
                 values.update(zip(outputs, self.session.run(outputs, batch.feed), strict=True))
+        return batch, values
+
+    def _observe(
+        self, batch: Batch, values: dict[str, Any], ordinal: int, stats: dict[str, TensorStats]
+    ) -> None:
         for name, axis in self.tensors.items():
             value = values.pop(name)  # None for an optional that holds no tensor
             tensor = np.zeros(0) if value is None else _without_padding(value, axis, batch)

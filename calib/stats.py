@@ -13,6 +13,11 @@ import numpy as np
 
 from calib import bins
 
+try:
+    import _calib_observe as native
+except ImportError:  # installed without a compiler
+    native = None
+
 _HISTOGRAM_VALUES = 8192  # drawn from one tensor in one batch ...
 _HISTOGRAM_POSITIONS = 8  # ... but no fewer than this from each channel
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -53,8 +58,18 @@ class TensorStats:
             vars(self).update(vars(self._pooled()))
             values = values.reshape(1, 1, -1)
         positions = values.shape[0] * values.shape[2]
+        stride = _stride(positions, self.channels)
+        chosen = range(int(ordinal * _GOLDEN % 1 * stride), positions, stride)
+        self.count += positions
+        self._make_room(stride * len(chosen))
+        arrays = bins.COLUMN_AT_DEPTH, bins.STARTS, self.extremes, self.sums, self.counts
+        if not (native and native.observe(values, chosen.start, stride, *_SAFE_TO_SQUARE, *arrays)):
+            self._observe(values, chosen)
+
+    def _observe(self, values: np.ndarray, chosen: range) -> None:
+        """For any values. The native form takes only finite ones of an ordinary size."""
         extremes = np.stack([_reduce(np.minimum, values), _reduce(np.maximum, values)])
-        peak, finite, seen = np.abs(extremes).max(), None, positions
+        peak, finite, seen = np.abs(extremes).max(), None, chosen.stop
         if not np.isfinite(peak):
             self.has_infinity = True
             finite = np.isfinite(values)
@@ -67,16 +82,12 @@ class TensorStats:
         self.sums[0] += seen
         self.sums[1] += np.einsum("oci->c", terms)
         self.sums[2] += np.einsum("oci,oci->c", terms, terms)
-        self.count += positions
 
-        stride = _stride(positions, self.channels)
-        chosen = np.arange(int(ordinal * _GOLDEN % 1 * stride), positions, stride)
-        outer, inner = np.divmod(chosen, values.shape[2])
-        top = self._widen(extremes, stride * len(chosen))
-        cells = bins.columns(values[outer, :, inner], top)  # [chosen, channels]
+        outer, inner = np.divmod(np.arange(chosen.start, chosen.stop, chosen.step), values.shape[2])
+        cells = bins.columns(values[outer, :, inner], self._widen(extremes))  # [chosen, channels]
         cells = cells + np.arange(self.channels) * bins.COLUMNS
         cells = cells.ravel() if finite is None else cells[finite[outer, :, inner]]
-        np.add.at(self.counts.reshape(-1), cells, self.counts.dtype.type(stride))
+        np.add.at(self.counts.reshape(-1), cells, self.counts.dtype.type(chosen.step))
 
     def merge(self, other: "TensorStats", axis: int | None = None) -> "TensorStats":
         """The statistics of both sets of batches, gathered along `axis`. Neither may have been mapped."""
@@ -91,7 +102,8 @@ class TensorStats:
             count=self.count + other.count,
             has_infinity=self.has_infinity or other.has_infinity,
         )
-        top = merged._widen(other.extremes, other.counted)
+        merged._make_room(other.counted)
+        top = merged._widen(other.extremes)
         merged.counts += other._counts_under(top)
         return merged
 
@@ -170,10 +182,13 @@ class TensorStats:
         """At another rank, only the last axis can be trusted to mean the same, even if the sizes agree."""
         return len(shape) != len(self.shape) and axis != -1
 
-    def _widen(self, extremes: np.ndarray, more: int) -> np.ndarray:
-        """Make room for `more` values a channel within `extremes`, and return the peaks' exponents."""
+    def _make_room(self, more: int) -> None:
+        """For `more` values in each channel's histogram."""
         self.counted += more
         self.counts = self.counts.astype(np.min_scalar_type(max(self.counted, 256)), copy=False)
+
+    def _widen(self, extremes: np.ndarray) -> np.ndarray:
+        """Let the histograms cover `extremes` too, and return the peaks' exponents."""
         before = self._top
         self.extremes = np.stack(
             [np.minimum(self.extremes[0], extremes[0]), np.maximum(self.extremes[1], extremes[1])]
@@ -230,7 +245,7 @@ class TensorStats:
 def _by_channel(tensor: np.ndarray, axis: int | None) -> np.ndarray:
     """The tensor as float32 [outer, channels, inner]."""
     with np.errstate(over="ignore"):
-        values = np.asarray(tensor, np.float32)
+        values = np.asarray(tensor, np.float32, order="C")
     if axis is None or not -values.ndim <= axis < values.ndim or values.shape[axis] == 0:
         return values.reshape(1, 1, values.size)
     axis %= values.ndim

@@ -18,14 +18,15 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(folder))  # noqa: SIM115
         self._items: dict[Hashable, Any] = {}
+        self._end = 0
         self._lock = threading.Lock()
         self.discard = weakref.finalize(self, self._file.close)
 
     def __setitem__(self, key: Hashable, item: Any) -> None:
         self._items[key] = item
         if isinstance(item, np.ndarray) and not item.dtype.hasobject:
-            self._items[key] = (self._file.seek(0, 2), item.shape, item.dtype)
-            self._file.write(item.ravel().view(np.uint8).data)
+            self._items[key] = (self._file.seek(self._end), item.shape, item.dtype)
+            self._end += self._file.write(item.ravel().view(np.uint8).data)
 
     def __getitem__(self, key: Hashable) -> Any:
         if not isinstance(self._items[key], tuple):
@@ -36,6 +37,10 @@ class Spool:
             self._file.seek(offset)
             self._file.readinto(array.reshape(-1).view(np.uint8).data)
         return array
+
+    def clear(self) -> None:
+        """Forget the values but keep their space, which is several times quicker to fill than new space."""
+        self._items, self._end = {}, 0
 
     def shape(self, key: Hashable) -> tuple[int, ...]:
         return tuple(self._items[key][1])

@@ -1,9 +1,10 @@
 """The one place where ONNX Runtime sessions are opened."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnxruntime as ort
@@ -55,6 +56,16 @@ class Sessions:
             raise InputError(
                 f"provider {self.provider} is not installed; ONNX Runtime has {', '.join(installed)}"
             )
+
+    @property
+    def cores(self) -> int:
+        """How many threads may work at once."""
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.threads or usable or 1
+
+    def shared_by(self, callers: int) -> "Sessions":
+        """For calls that run side by side, which scales far better than threads within each of a thin model's ops."""
+        return replace(self, threads=max(self.cores // callers, 1)) if callers > 1 else self
 
     def open(self, source: Path | bytes, label: str = "it", style: Style = DEFAULT) -> ort.InferenceSession:
         """`label` names the model in the InputError that is raised if the runtime refuses it."""

@@ -1,5 +1,6 @@
 """A scratch folder for weights and trial models, and the ONNX Runtime sessions that run them."""
 
+import copy
 import itertools
 import shutil
 from collections.abc import Iterable
@@ -60,6 +61,12 @@ class Workspace(Scratch):
     @property
     def threads(self) -> int | None:
         return self.sessions.threads
+
+    def shared_by(self, callers: int) -> "Workspace":
+        """The same folder, with sessions that each take a share of the cores."""
+        other = copy.copy(self)
+        other.sessions = self.sessions.shared_by(callers)
+        return other
 
     def session(
         self, model: ir.Model, extra_outputs: Iterable[str] = (), style: Style = LEAN

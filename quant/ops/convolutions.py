@@ -21,16 +21,25 @@ class Conv(Layer):
 
     def patches(self, data: np.ndarray, picks: np.ndarray, zero: float = 0) -> np.ndarray:
         pads, out_sizes = self._geometry(data.shape[2:])
-        channels_last = np.moveaxis(data, 1, -1)
-        if any(map(any, pads)):
-            channels_last = np.pad(channels_last, [(0, 0), *pads, (0, 0)], constant_values=zero)
         image, *corners = np.unravel_index(picks, (len(data), *out_sizes))
-        taps = np.unravel_index(np.arange(self.taps), self.shape[2:])
-        steps = zip(corners, taps, self._steps, strict=True)
-        at = [corner[:, None] * stride + tap * dilation for corner, tap, (stride, dilation) in steps]
-        picked = channels_last[(image[:, None], *at)]  # [picks, taps, channels]
-        grouped = picked.reshape(len(picks), self.taps, self.groups, self.shape[1]).transpose(2, 0, 1, 3)
+        place, is_padding = image[:, None], np.zeros((len(picks), self.taps), bool)
+        axes = zip(corners, self._reaches, self._steps, pads, data.shape[2:], strict=True)
+        for corner, reach, (stride, _), (before, _), size in axes:
+            at = (corner * stride - before)[:, None] + reach
+            is_padding |= (at < 0) | (at >= size)
+            place = place * size + at
+        planes = data.swapaxes(0, 1).reshape(data.shape[1], -1)
+        picked = planes.take(place, 1, mode="clip")  # [channels, picks, taps]
+        if is_padding.any():
+            picked[:, is_padding] = zero
+        grouped = picked.reshape(self.groups, self.shape[1], len(picks), self.taps).transpose(0, 2, 3, 1)
         return grouped.reshape(self.groups, len(picks), self.taps * self.shape[1])
+
+    @cached_property
+    def _reaches(self) -> list[np.ndarray]:
+        """For each spatial axis, how far each tap is from the window's corner."""
+        taps = np.unravel_index(np.arange(self.taps), self.shape[2:])
+        return [tap * dilation for tap, (_, dilation) in zip(taps, self._steps, strict=True)]
 
     @cached_property
     def _steps(self) -> list[tuple[int, int]]:

@@ -15,9 +15,11 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
+import onnx_ir as ir
 
 from quant.export.targets import target_of
 from quant.graph.values import name_of
+from quant.ops.table import data_inputs
 from quant.plan import LayerPlan, Placement, Plan
 from quant.planning.activations import quantize_activations
 from quant.planning.costs import CostModel
@@ -89,9 +91,32 @@ class _Outcome:
         return 10 * math.log10(self.noise / later.noise)
 
 
+@dataclass(frozen=True)
+class _Change:
+    """What a move does. That holds until another move is made that touches one of the same tensors."""
+
+    tensors: frozenset[str]
+    noise: float
+    time: float
+    integer_macs: int
+
+    @classmethod
+    def between(cls, before: _Outcome, after: _Outcome, nodes: Mapping[str, ir.Node]) -> "_Change":
+        moved = (nodes[name] for name in before.placement.integer.keys() ^ after.placement.integer.keys())
+        near = (one for node in moved for one in (node, *node.successors()))
+        values = (value for node in near for value in (*data_inputs(node), *node.outputs))
+        gained = after.noise - before.noise, after.time - before.time
+        return cls(frozenset(map(name_of, values)), *gained, after.integer_macs - before.integer_macs)
+
+    def after(self, now: _Outcome) -> _Outcome:
+        noise = max(now.noise + self.noise, THRESHOLDS.quiet)
+        return _Outcome(now.placement, noise, now.time + self.time, now.integer_macs + self.integer_macs)
+
+
 def keep_sensitive_layers_in_float(draft: Draft, context: Context) -> Draft:
     network, sensitivity, options = draft.network, draft.sensitivity, context.recipe.options
-    movable, dynamic = movable_layers(draft, context), {one.name for one in draft.layers_in("dynamic", "w8")}
+    movable = set(movable_layers(draft, context))
+    dynamic = {one.name for one in draft.layers_in("dynamic", "w8")}
     costs = CostModel(network, context.costs, dynamic)
     macs = {name: network.macs(layer) for name, layer in network.layers.items()}
     # Layers that are in float for speed have not used up the allowance for accuracy.
@@ -121,19 +146,25 @@ def keep_sensitive_layers_in_float(draft: Draft, context: Context) -> Draft:
     spare = spare_time(draft, context)
     first = now = outcome(())
     reasons: dict[str, str] = {}
+    nodes = {name_of(node): node for node in network.graph}
+    tried: dict[tuple[str, ...], _Change] = {}
     while True:
-        outcomes = {
-            move: outcome([*reasons, *move])
+        moves = [
+            move
             for move in moves_to_float(draft, sensitivity, now.placement)
             if sum(macs[name] for name in move) <= spare_macs and all(name in movable for name in move)
-        }
-        move = max(outcomes, key=lambda move: worth(outcomes[move]), default=None)
-        if move is None or worth(outcomes[move]) <= 1:
+        ]
+        for move in moves:
+            if move not in tried:
+                tried[move] = _Change.between(now, outcome([*reasons, *move]), nodes)
+        best = max(moves, key=lambda move: worth(tried[move].after(now)), default=None)
+        if best is None or worth(after := outcome([*reasons, *best])) <= 1:
             break
-        share = (now.noise - outcomes[move].noise) / first.noise
-        reasons |= dict.fromkeys(move, why_sensitive(share))
-        now = outcomes[move]
-        spare_macs -= sum(macs[name] for name in move)
+        share = (now.noise - after.noise) / first.noise
+        reasons |= dict.fromkeys(best, why_sensitive(share))
+        tried = {move: one for move, one in tried.items() if one.tensors.isdisjoint(tried[best].tensors)}
+        now = after
+        spare_macs -= sum(macs[name] for name in best)
     if not reasons:
         return draft
     count = f"{len(reasons)} sensitive layer{'s stay' if len(reasons) > 1 else ' stays'} in float"

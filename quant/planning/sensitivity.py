@@ -1,6 +1,6 @@
 """Measures how much of the output noise each quantized activation causes.
 
-The float model is run with the activations of one layer rounded at a time.
+The float model is run with the activations of one layer rounded at a time, or in a deep model those of a few.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,9 +13,11 @@ from quant.graph.values import name_of
 from quant.ops.table import data_inputs, op_of
 from quant.plan import Placement, Plan
 from quant.planning.decoding import fullest
+from quant.planning.pooling import pooled_noise
 from quant.planning.statistics import Batches
 from quant.planning.thresholds import THRESHOLDS
 from quant.validation.probe import Probe
+from quant.validation.tally import difference, finite, power
 
 
 class Sensitivity:
@@ -52,11 +54,29 @@ class Sensitivity:
         params = {name: one for (name, _), one in self._plan.params.items()}
         probe = Probe(network.model, [name for group in groups for name in group], network.workspace)
 
-        def rounded(name: str, values: np.ndarray) -> np.ndarray:
-            return params[name].dequantize(params[name].quantize(values))
+        own: dict[str, float] = {}  # each tensor's noise over its signal
+        rounds = THRESHOLDS.probe_pools
+        is_pooled = len(groups) > rounds[0] and len(groups) * len(self.batches) > sum(rounds)
 
-        effects = (probe.effects(batch.feed, groups, rounded, loss=self._loss) for batch in self.batches)
-        found = np.mean([one.mean(1) if one.size else np.zeros(len(groups)) for one in effects], 0)
+        def rounded(name: str, values: np.ndarray) -> np.ndarray:
+            result = params[name].dequantize(params[name].quantize(values))
+            if is_pooled and name not in own:
+                own[name] = min(power(difference(values, result)) / (power(finite(values)) or 1), 1)
+            return result
+
+        def measure(turn: int, pools: Sequence[Iterable[int]]) -> np.ndarray:
+            tensors = [[name for place in pool for name in groups[place]] for pool in pools]
+            found = probe.effects(self.batches[turn % len(self.batches)].feed, tensors, rounded, loss=self._loss)
+            return found.mean(1) if found.size else np.zeros(len(pools))
+
+        def guess() -> np.ndarray:
+            return np.array([sum(own.get(name, 0) for name in group) for group in groups])
+
+        if is_pooled:
+            found = pooled_noise(measure, guess, len(groups), rounds)
+        else:
+            alone = [[place] for place in range(len(groups))]
+            found = np.mean([measure(turn, alone) for turn in range(len(self.batches))], 0)
         shares = zip(groups, found, strict=True)
         return {name: min(float(total), 1e3) / len(group) for group, total in shares for name in group}
 

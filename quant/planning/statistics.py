@@ -1,6 +1,7 @@
 """The float statistics of a network's tensors, gathered when first asked for and kept through rescaling."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 import calib
+from quant.graph.sessions import CPU
 from quant.graph.values import constant, is_constant, name_of
 from quant.ops.network import Network
 from quant.ops.table import data_inputs, is_own_gate, op_of
@@ -16,6 +18,8 @@ from quant.planning.thresholds import THRESHOLDS
 from quant.progress import track
 
 Batches = calib.Dataset | Sequence[calib.Batch]
+
+_HELD_BYTES = 384 << 20  # of the tensors of all the samples that run side by side
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,13 @@ class Statistics:
         workspace = self._network.workspace
         path = workspace.write(self._network.model, [*usual, *wanted])
         axes = {name: self._network.axes.get(name) for name in (*wanted, *(usual if self._cache else ()))}
+        held = 4 * sum(math.prod(self._network.shapes[name]) for name in {*usual, *wanted})
+        is_local = workspace.sessions.provider == CPU and not self._data.scheduler
+        at_once = min(workspace.sessions.cores, max(_HELD_BYTES // (held + 1) - 1, 1)) if is_local else 1
         gather = partial(calib.gather, cache=self._cache, scheduler=self._data.scheduler, progress=track)
         for batches, found in ((self._data.fit, self.fit), (self._select, self.held_out)):
             if batches is not None:
-                gathered = gather(path, axes, batches, workspace.sessions)
+                gathered = gather(path, axes, batches, workspace.sessions.shared_by(at_once), side_by_side=at_once)
                 found |= {name: gathered[name] for name in wanted}
 
     def _measurable(self, names: Iterable[str]) -> list[str]:

@@ -24,8 +24,10 @@ class Stream:
     ) -> None:
         self._model, self._workspace = model, workspace
         self._live = {value: Spool(workspace.folder) for value in model.graph.inputs}
+        self._spare: list[Spool] = []
         self._done: set[ir.Node] = set()
         self._reads = {node: reads(node) for node in model.graph}
+        self._places = {node: place for place, node in enumerate(model.graph)}
         self._readers: dict[ir.Value, set[ir.Node]] = {}
         for node, values in self._reads.items():
             for value in values:
@@ -51,7 +53,7 @@ class Stream:
             v for n in stage if n in self._done for v in n.outputs if v is wanted or self._is_awaited(v)
         ]
         session = self._session(stage, inputs, outputs)
-        spools = {value: Spool(self._workspace.folder) for value in outputs}
+        spools = {v: self._spare.pop() if self._spare else Spool(self._workspace.folder) for v in outputs}
         for index in range(self.length):
             results = session.run(None, {name_of(value): self._live[value][index] for value in inputs})
             for spool, result in zip(spools.values(), results, strict=True):
@@ -59,7 +61,8 @@ class Stream:
             yield results[outputs.index(wanted)]
         for value in inputs:
             if not self._is_awaited(value):
-                self._live.pop(value).discard()
+                self._live[value].clear()
+                self._spare.append(self._live.pop(value))
         self._live |= spools
 
     def preview(
@@ -84,7 +87,7 @@ class Stream:
         return self._workspace.session(part, style=LITERAL)
 
     def close(self) -> None:
-        for spool in self._live.values():
+        for spool in (*self._live.values(), *self._spare):
             spool.discard()
 
     def _is_awaited(self, value: ir.Value) -> bool:
@@ -97,4 +100,4 @@ class Stream:
             if node is not None and node not in self._done and node not in found:
                 found.add(node)
                 pending += self._reads[node]
-        return [node for node in self._reads if node in found]
+        return sorted(found, key=self._places.__getitem__)

@@ -135,8 +135,9 @@ class _Sweep:
         imitate_device(self.twin)
         self.exact = network.copy() if plan.trained.quantizers else network
         round_as_trained(self.exact, plan.trained.quantizers)
-        self.float = Stream(self.exact.model, feeds(), network.workspace)
-        self.quantized = Stream(self.twin.model, feeds(), network.workspace)
+        workspace = network.workspace.shared_by(1 if plan.generates else 2)
+        self.float = Stream(self.exact.model, feeds(), workspace)
+        self.quantized = Stream(self.twin.model, feeds(), workspace)
         self.last: tuple[object, Evidence] | None = None
 
     def close(self) -> None:

@@ -42,6 +42,8 @@ class Thresholds:
     # Sensitivity.
     probe_macs: float = 1.5e11  # all probes together: a few seconds on one core
     most_probe_samples: int = 4  # each sample has thousands of values, so the ranking settles early
+    # Probes in each round, for a model with more layers than the first has: neighbours then share a probe.
+    probe_pools: tuple[int, ...] = (128, 48, 48, 48)
     quiet: float = 1e-5  # 50 dB: output noise below this changes no task's score
 
     # The most output noise, before weights are fitted, that is borne where float layers are a last resort.

@@ -263,7 +263,7 @@ def _host(found: _OnHost, workspace: Workspace) -> record.Host:
     weighted = [(kernel.integer, kernel.weights, kernel.multiply_adds) for kernel in kernels]
     return record.Host(
         processor=host.processor_name(),
-        threads=host.thread_count(workspace),
+        threads=workspace.sessions.cores,
         error=found.error,
         fp32_ms=timing.reference_ms if timing else None,
         quantized_ms=timing.quantized_ms if timing else None,

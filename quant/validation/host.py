@@ -1,7 +1,6 @@
 """What plain ONNX Runtime does with a file on this machine: its speed, and the kernels it really runs."""
 
 import json
-import os
 import platform
 import re
 import time
@@ -63,11 +62,6 @@ def processor_name() -> str:
     )
     name = found[1] if found else platform.processor() or platform.machine()
     return " ".join(re.sub(r"\((R|TM)\)| CPU| Processor|@.*", "", name).split())
-
-
-def thread_count(workspace: Workspace) -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return workspace.threads or usable or 1
 
 
 def plain_session(path: Path, workspace: Workspace, style: Style = DEFAULT) -> Any:

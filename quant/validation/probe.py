@@ -3,12 +3,12 @@
     damage = mean over the outputs and their slices of  sum (disturbed - clean)^2 / sum clean^2
 
 The graph is cut after each tensor that may be disturbed, into a chain of sessions that together hold the
-weights once. A disturbance then re-runs only the links that it reaches.
+weights once. A disturbance then re-runs only the links that it reaches. Where the weights are small, the cuts
+cost more than the layers, so each stretch of links is also one session, for disturbances that only pass through.
 """
 
-import copy
 import dataclasses
-import os
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +31,8 @@ Part = tuple[str, Slice | None]  # an output, or a slice of it
 MAX_DAMAGE = 1e6  # stands for outputs that became NaN or infinite
 _LONGEST_SHAPE = 8
 _MAX_WORKERS = 8  # each holds one pass's live tensors
+_STRETCH = 16  # links
+_MOST_WEIGHTS_HELD_TWICE = 32 << 20  # bytes
 
 
 @dataclass
@@ -47,14 +49,16 @@ class Probe:
     def __init__(self, model: ir.Model, tensors: Sequence[str], workspace: Workspace) -> None:
         self._model = model
         # A pool of threads for each link would be thousands in all, so groups run side by side instead.
-        self._workers = min(workspace.threads or os.cpu_count() or 1, _MAX_WORKERS)
-        self._workspace = copy.copy(workspace)
-        self._workspace.sessions = dataclasses.replace(workspace.sessions, threads=1)
+        self._workers = min(workspace.sessions.cores, _MAX_WORKERS)
+        self._workspace = workspace.shared_by(workspace.sessions.cores)
         self._fixed = fixed_values(model.graph)
         self._outputs = [str(value.name) for value in model.graph.outputs if value not in self._fixed]
         self._links = self._cut(set(tensors))
+        is_light = sum(t.nbytes for t in model.graph.initializers.tensors()) < _MOST_WEIGHTS_HELD_TWICE
+        self._stretch = _STRETCH if is_light and len(self._links) > 2 * _STRETCH else 1
         self._last_reader = {name: place for place, link in enumerate(self._links) for name in link.inputs}
-        self._turn = threading.Lock()
+        self._stretches = list(map(self._joined, range(0, len(self._links), self._stretch)))
+        self._turn, self._opening = threading.Lock(), threading.Lock()
 
     def damage(
         self, feed: Mapping[str, np.ndarray], groups: Sequence[Sequence[str]], disturb: Disturb
@@ -133,20 +137,37 @@ class Probe:
                     )
 
         replace([str(value.name) for value in self._model.graph.inputs])
-        for place, link in enumerate(self._links):
-            if not changed.keys().isdisjoint(link.inputs):
-                changed |= self._run(link, {name: changed.get(name, clean[name]) for name in link.inputs})
-            replace(link.outputs)
-            for name in link.inputs:
-                if self._last_reader[name] == place and name not in self._outputs:
-                    changed.pop(name, None)
+        for first, whole in zip(itertools.count(0, self._stretch), self._stretches):
+            links = self._links[first : first + self._stretch]
+            for link in links if any(not group.isdisjoint(one.outputs) for one in links) else [whole]:
+                if not changed.keys().isdisjoint(link.inputs):
+                    changed |= self._run(link, {name: changed.get(name, clean[name]) for name in link.inputs})
+                replace(link.outputs)
+            for name in [name for name in changed if not self._outlives(name, first + self._stretch)]:
+                del changed[name]
         return changed
 
+    def _outlives(self, name: str, links: int) -> bool:
+        return self._last_reader.get(name, -1) >= links or name in self._outputs
+
+    def _joined(self, first: int) -> _Link:
+        """The stretch that begins at this link, as one."""
+        links = self._links[first : first + self._stretch]
+        if len(links) == 1:
+            return links[0]
+        made = dict.fromkeys(name for link in links for name in link.outputs)
+        inputs = dict.fromkeys(name for link in links for name in link.inputs if name not in made)
+        outputs = [name for name in made if self._outlives(name, first + self._stretch)]
+        return _Link([node for link in links for node in link.nodes], list(inputs), outputs)
+
     def _run(self, link: _Link, values: Mapping[str, Any]) -> dict[str, Any]:
+        if not link.outputs:
+            return {}
         feed = {name: values[name] for name in link.inputs}
         shapes = tuple(map(_declared_shape, feed.values()))
-        if shapes not in link.sessions:
-            link.sessions[shapes] = self._workspace.session(self._submodel(link, feed))
+        with self._opening:
+            if shapes not in link.sessions:
+                link.sessions[shapes] = self._workspace.session(self._submodel(link, feed))
         return dict(zip(link.outputs, link.sessions[shapes].run(link.outputs, feed), strict=True))
 
     def _cut(self, tensors: set[str]) -> list[_Link]:

@@ -15,18 +15,22 @@ _HELD_BYTES = 16 << 20  # a spool stays in memory until it is this large
 class Spool:
     """Values by key. Sequences and text stay in memory. Several threads may read at once."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(folder))  # noqa: SIM115
+    def __init__(self, folder: Path, *, copies: bool = True) -> None:
+        """Without `copies`, the arrays that stay in memory are the caller's own, which must not change."""
+        self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES if copies else 1, dir=str(folder))  # noqa: SIM115
         self._items: dict[Hashable, Any] = {}
-        self._end = 0
+        self._end = self._held = 0
+        self._room = 0 if copies else _HELD_BYTES
         self._lock = threading.Lock()
         self.discard = weakref.finalize(self, self._file.close)
 
     def __setitem__(self, key: Hashable, item: Any) -> None:
         self._items[key] = item
         if isinstance(item, np.ndarray) and not item.dtype.hasobject:
-            self._items[key] = (self._file.seek(self._end), item.shape, item.dtype)
-            self._end += self._file.write(item.ravel().view(np.uint8).data)
+            self._held += item.nbytes
+            if self._held >= self._room:
+                self._items[key] = (self._file.seek(self._end), item.shape, item.dtype)
+                self._end += self._file.write(item.ravel().view(np.uint8).data)
 
     def __getitem__(self, key: Hashable) -> Any:
         if not isinstance(self._items[key], tuple):
@@ -40,7 +44,7 @@ class Spool:
 
     def clear(self) -> None:
         """Forget the values but keep their space, which is several times quicker to fill than new space."""
-        self._items, self._end = {}, 0
+        self._items, self._end, self._held = {}, 0, 0
 
     def shape(self, key: Hashable) -> tuple[int, ...]:
         return tuple(self._items[key][1])

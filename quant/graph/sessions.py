@@ -64,7 +64,7 @@ class Sessions:
         return self.threads or usable or 1
 
     def shared_by(self, callers: int) -> "Sessions":
-        """For calls that run side by side, which scales far better than threads within each of a thin model's ops."""
+        """For calls that run side by side, which scales better than threads within a thin model's ops."""
         return replace(self, threads=max(self.cores // callers, 1)) if callers > 1 else self
 
     def open(self, source: Path | bytes, label: str = "it", style: Style = DEFAULT) -> ort.InferenceSession:

@@ -22,18 +22,19 @@ class Conv(Layer):
     def patches(self, data: np.ndarray, picks: np.ndarray, zero: float = 0) -> np.ndarray:
         pads, out_sizes = self._geometry(data.shape[2:])
         image, *corners = np.unravel_index(picks, (len(data), *out_sizes))
-        place, is_padding = image[:, None], np.zeros((len(picks), self.taps), bool)
+        place, is_padding = image[None], np.zeros((self.taps, len(picks)), bool)
         axes = zip(corners, self._reaches, self._steps, pads, data.shape[2:], strict=True)
         for corner, reach, (stride, _), (before, _), size in axes:
-            at = (corner * stride - before)[:, None] + reach
+            at = corner * stride - before + reach[:, None]
             is_padding |= (at < 0) | (at >= size)
             place = place * size + at
         planes = data.swapaxes(0, 1).reshape(data.shape[1], -1)
-        picked = planes.take(place, 1, mode="clip")  # [channels, picks, taps]
+        picked = planes.take(place, 1, mode="clip")  # [channels, taps, picks]
         if is_padding.any():
-            picked[:, is_padding] = zero
-        grouped = picked.reshape(self.groups, self.shape[1], len(picks), self.taps).transpose(0, 2, 3, 1)
-        return grouped.reshape(self.groups, len(picks), self.taps * self.shape[1])
+            np.copyto(picked, zero, "unsafe", is_padding)
+        # The picks stay the fastest axis in memory: NumPy is slow along a short one, such as a few taps.
+        grouped = picked.reshape(self.groups, self.shape[1], self.taps, len(picks)).swapaxes(1, 2)
+        return grouped.reshape(self.groups, self.taps * self.shape[1], len(picks)).mT
 
     @cached_property
     def _reaches(self) -> list[np.ndarray]:

@@ -74,8 +74,12 @@ class Evidence:
 
     def _factor(self, columns: np.ndarray) -> Factor:
         """U, with U^T U the damped X^T X."""
-        patches, energy = self.fit.quantized.take(columns, 2), self.energy[:, columns]
-        covariance = patches.mT @ patches
+        patches, energy = self.fit.quantized, self.energy[:, columns]
+        if self._parts == 1:  # the product is smaller than the patches, so it is the one to be reordered
+            covariance = (patches.mT @ patches).take(columns, 1).take(columns, 2)
+        else:
+            dealt = patches.take(columns, 2) if patches.flags.c_contiguous else patches.mT[:, columns].mT
+            covariance = dealt.mT @ dealt
         damping = THRESHOLDS.least_damping + THRESHOLDS.damping * len(columns) / patches.shape[1]
         floor = np.where(energy.any(1), 1e-7 * energy.max(1), 1)[:, None]
         diagonal = np.arange(len(columns))
@@ -89,7 +93,9 @@ class Evidence:
     def correction(self, matrix: np.ndarray) -> np.ndarray:
         result = np.empty_like(matrix)
         for group, weights in enumerate(matrix):
-            cross = np.linalg.multi_dot([weights, self.fit.drift[group].T, self.fit.quantized[group]])
+            drift, quantized = self.fit.drift[group], self.fit.quantized[group]
+            is_tall = 2 * len(weights) > weights.shape[1]
+            cross = weights @ (drift.T @ quantized) if is_tall else weights @ drift.T @ quantized
             for columns, upper in self.factors:
                 part = cross.take(columns, 1).T
                 solved = scipy.linalg.cho_solve(
@@ -102,7 +108,7 @@ class Evidence:
 def _slope(rows: Rows, matrix: np.ndarray, fitted: np.ndarray) -> np.ndarray:
     """For each group [groups, 1, 1], the slope of the fitted layer's output against the float one."""
     some = slice(None, None, 1 + rows.drift.shape[1] // THRESHOLDS.slope_rows)
-    quantized = np.ascontiguousarray(rows.quantized[:, some])
+    quantized = rows.quantized[:, some].copy("K")
     exact = (quantized + rows.drift[:, some]) @ matrix.mT  # [groups, rows, outputs]
     error, power = (np.einsum("gro,gro->g", exact, other) for other in (quantized @ fitted.mT - exact, exact))
     most = THRESHOLDS.largest_slope_error

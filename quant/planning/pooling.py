@@ -1,6 +1,6 @@
 """Estimates the noise of many groups of tensors from a fixed number of probes.
 
-Each probe re-runs the rest of the model, so one for every group would take a time that is quadratic in the layers.
+Each probe re-runs the rest of the model, so one for every group takes a time that is quadratic in the layers.
 Independent noise powers add, so neighbouring groups are probed together. Each round draws its pools anew,
 smaller where the noise so far is greater, and the estimate x is the one that explains all rounds best:
 
@@ -36,5 +36,7 @@ def pooled_noise(
         seen.append((pool, measure(turn, list(map(range, starts, [*starts[1:], groups])))))
         noise = guess() + _TINY
         for _ in range(_ITERATIONS):
-            noise = noise * np.mean([(found / np.bincount(one, noise))[one] for one, found in seen], 0) + _TINY
+            noise = (
+                noise * np.mean([(found / np.bincount(one, noise))[one] for one, found in seen], 0) + _TINY
+            )
     return noise

@@ -66,7 +66,9 @@ class Sensitivity:
 
         def measure(turn: int, pools: Sequence[Iterable[int]]) -> np.ndarray:
             tensors = [[name for place in pool for name in groups[place]] for pool in pools]
-            found = probe.effects(self.batches[turn % len(self.batches)].feed, tensors, rounded, loss=self._loss)
+            found = probe.effects(
+                self.batches[turn % len(self.batches)].feed, tensors, rounded, loss=self._loss
+            )
             return found.mean(1) if found.size else np.zeros(len(pools))
 
         def guess() -> np.ndarray:

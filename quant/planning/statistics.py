@@ -66,7 +66,9 @@ class Statistics:
         gather = partial(calib.gather, cache=self._cache, scheduler=self._data.scheduler, progress=track)
         for batches, found in ((self._data.fit, self.fit), (self._select, self.held_out)):
             if batches is not None:
-                gathered = gather(path, axes, batches, workspace.sessions.shared_by(at_once), side_by_side=at_once)
+                gathered = gather(
+                    path, axes, batches, workspace.sessions.shared_by(at_once), side_by_side=at_once
+                )
                 found |= {name: gathered[name] for name in wanted}
 
     def _measurable(self, names: Iterable[str]) -> list[str]:

@@ -23,7 +23,7 @@ class Stream:
         self, model: ir.Model, feeds: Iterator[Mapping[str, np.ndarray]], workspace: Workspace
     ) -> None:
         self._model, self._workspace = model, workspace
-        self._live = {value: Spool(workspace.folder) for value in model.graph.inputs}
+        self._live = {value: Spool(workspace.folder, copies=False) for value in model.graph.inputs}
         self._spare: list[Spool] = []
         self._done: set[ir.Node] = set()
         self._reads = {node: reads(node) for node in model.graph}
@@ -53,7 +53,8 @@ class Stream:
             v for n in stage if n in self._done for v in n.outputs if v is wanted or self._is_awaited(v)
         ]
         session = self._session(stage, inputs, outputs)
-        spools = {v: self._spare.pop() if self._spare else Spool(self._workspace.folder) for v in outputs}
+        folder = self._workspace.folder
+        spools = {v: self._spare.pop() if self._spare else Spool(folder, copies=False) for v in outputs}
         for index in range(self.length):
             results = session.run(None, {name_of(value): self._live[value][index] for value in inputs})
             for spool, result in zip(spools.values(), results, strict=True):

@@ -4,7 +4,7 @@
 
 The graph is cut after each tensor that may be disturbed, into a chain of sessions that together hold the
 weights once. A disturbance then re-runs only the links that it reaches. Where the weights are small, the cuts
-cost more than the layers, so each stretch of links is also one session, for disturbances that only pass through.
+cost more than the layers, so a disturbance that only passes through a stretch of links runs it as a session.
 """
 
 import dataclasses

@@ -21,6 +21,7 @@ using Array = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 typedef float Vector __attribute__((vector_size(16)));
 constexpr Size kLanes = 4, kVectors = 2, kStep = kLanes * kVectors;
 constexpr Size kRun = 1024;  // values that one float32 lane adds up before a double takes over
+constexpr Size kAhead = 1024;  // a page, which the processor does not fetch by itself
 constexpr int kSlotShift = 19, kSlots = 1 << 12, kOctave = 16;
 
 struct Tensor {
@@ -65,7 +66,10 @@ void add(Moments& to, Size channel, float low, float high, double sum, double sq
 void add_row(Moments& to, Size channel, const float* row, Size count) {
     Lanes lanes;
     Size i = 0;
-    for (; i + kStep <= count; i += kStep) lanes.add(row + i);
+    for (; i + kStep <= count; i += kStep) {
+        __builtin_prefetch(row + i + kAhead);
+        lanes.add(row + i);
+    }
     float low = INFINITY, high = -INFINITY, sum = 0, squares = 0;
     for (; i < count; ++i) {
         low = std::min(low, row[i]), high = std::max(high, row[i]);

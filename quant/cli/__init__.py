@@ -1,6 +1,7 @@
 """The `quantize` command. The numerical stack is imported only once there is work for it."""
 
 import difflib
+import gc
 import importlib
 import os
 import signal
@@ -19,6 +20,7 @@ from quant.signals import stopping_on_signals
 
 DONE, LIMIT_MISSED, BAD_INPUT = 0, 1, 2
 BROKEN_PIPE = 128 + 13  # as if by SIGPIPE, which Windows lacks
+_OBJECTS_PER_COLLECTION = 20_000  # at Python's default, walking the graphs' objects takes 5% of a run
 
 _REQUESTS = {
     "quantize": requests.QuantizeRequest,
@@ -91,6 +93,7 @@ def _mistyped_command(word: str) -> str | None:
 
 
 def _prepare_process(threads: int | None) -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # NumPy, SciPy and ONNX Runtime take turns, so none may keep its threads spinning.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if threads is not None:

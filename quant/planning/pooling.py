@@ -6,7 +6,8 @@ smaller where the noise so far is greater, and the estimate x is the one that ex
 
     x <- x * mean over the rounds of (the pool's measured noise / the sum of x over that pool)
 
-That is Richardson and Lucy's iteration. A noisy group ends up measured alone, and quiet ones share a figure.
+That is Richardson and Lucy's iteration. Quiet groups share a figure. A noisy one ends up measured alone or,
+among a thousand groups, with a few neighbours.
 """
 
 from collections.abc import Callable, Sequence

@@ -41,6 +41,11 @@ def same(ours, theirs):
     )
 
 
+def test_samples_that_run_side_by_side_give_the_same_statistics(tmp_path):
+    alone = gather(dense(tmp_path), TENSORS, rows(150))
+    assert same(alone, gather(dense(tmp_path), TENSORS, rows(150), side_by_side=3))
+
+
 def test_statistics_describe_the_outputs_at_any_batch_size(tmp_path):
     stats = gather(dense(tmp_path), TENSORS, rows(150))
     assert stats["y"].maximum == pytest.approx((gaussian(1, 150, 16) @ WEIGHT).max(0), rel=1e-5)

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from builders import gaussian
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import calib.stats
 from calib import TensorStats, choose_range
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
@@ -153,3 +156,27 @@ def test_mse_is_near_the_best_range_and_clips_less_with_more_levels():
     best = min(rounding_error(values, 0, top) for top in np.linspace(5, values.max(), 40))
     assert rounding_error(values, 0, high) < 1.05 * best
     assert choose_range(stats, "mse", levels=16)[1] < high < choose_range(stats, "mse", levels=65536)[1]
+
+
+@pytest.mark.skipif(
+    calib.stats.native is None and os.environ.get("QUANTIZE_REQUIRE_NATIVE") != "1",
+    reason="a compiler is optional",
+)
+@pytest.mark.parametrize("shape", [(1, 5, 131, 97), (2, 3, 7), (300, 21), (40, 64), (1, 1)])
+@pytest.mark.parametrize("axis", [1, None])
+def test_native_statistics_equal_numpys(monkeypatch, shape, axis):
+    scales = (0, 1e-3, 1, 0.2, 300, 1e30, 2)  # the peak rises by octaves, and once past the native limit
+    batches = [np.maximum(gaussian(seed, *shape), -seed / 4) * scale for seed, scale in enumerate(scales)]
+    batches[3].flat[0] = np.nan
+    taken, observe = [], calib.stats.native.observe
+    monkeypatch.setattr(
+        calib.stats.native, "observe", lambda *given: taken.append(observe(*given)) or taken[-1]
+    )
+    native = streamed(batches, axis)
+    monkeypatch.setattr(calib.stats, "native", None)
+    plain = streamed(batches, axis)
+    assert taken == [True, True, True, False, True, False, True]
+    assert np.array_equal(native.counts, plain.counts) and np.array_equal(native.extremes, plain.extremes)
+    ordinary = streamed(batches[:3], axis)
+    monkeypatch.undo()
+    assert streamed(batches[:3], axis).sums == pytest.approx(ordinary.sums, rel=1e-4, abs=1e-2)

@@ -31,6 +31,19 @@ def test_damage_equals_a_full_run_with_the_tensors_changed(workspace):
         assert found == pytest.approx([damage_by_editing(model, feed, group, 1.1) for group in groups], 1e-3)
 
 
+def test_damage_is_the_same_through_whole_stretches_of_a_deep_model(workspace):
+    """Each layer also reads the tensor of 19 layers before, which crosses from one stretch to the next."""
+    names = ["x", *(f"t{layer}" for layer in range(50))]
+    steps = (
+        f"m{k} = MatMul({names[k]}, w) {names[k + 1]} = Add(m{k}, {names[max(k - 19, 0)]})" for k in range(50)
+    )
+    text = f"(float[2,8] x) => (float[2,8] y) {{ {' '.join(steps)} y = Relu(t49) }}"
+    model, feed = build(text, w=gaussian(0, 8, 8, scale=0.3)), {"x": gaussian(1, 2, 8)}
+    groups = [["x"], ["t0"], ["t15"], ["t16"], ["t3", "t40"], ["t49"]]
+    found = Probe(ir.from_proto(model), names, workspace).damage(feed, groups, lambda _, value: value * 1.1)
+    assert found == pytest.approx([damage_by_editing(model, feed, group, 1.1) for group in groups], 1e-2)
+
+
 def test_slices_weigh_equally(workspace):
     model = detector()
     probe = Probe(ir.from_proto(model), ["boxes", "scores", "y"], workspace)

@@ -1,6 +1,6 @@
 """Fits a profile's `[costs]` to timings in ONNX Runtime on this machine, and checks them on other networks.
 
-    python benchmarks/cost_model.py [FOLDER...] [--networks 80] [--check-only]
+    python benchmarks/cost_model.py [FOLDER...] [--networks 160] [--check-only]
 
 Each random network is timed on one thread with four choices of float layers. The costs are fitted to the
 ratios of those times on three quarters of the networks. They are checked on the rest, and on each FOLDER,
@@ -94,7 +94,7 @@ def fit(start: Costs, samples: Sequence[Timed]) -> Costs:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
-    parser.add_argument("--networks", type=int, default=80)
+    parser.add_argument("--networks", type=int, default=160)
     parser.add_argument("--check-only", action="store_true", help="check the profile's costs, and fit none")
     options, device = parser.parse_args(), load_device("host")
     with Workspace(Sessions(threads=1)) as workspace:
@@ -102,7 +102,7 @@ def main() -> None:
         for seed in range(options.networks):
             model, feed = random_network(np.random.default_rng(seed))
             onnx.save(model, path := workspace.new_file(".onnx"))
-            samples.append(timed(path, feed, device, workspace, 0.15, seed))
+            samples.append(timed(path, feed, device, workspace, 0.25, seed))
         real = {
             one.name: timed(one / "model.onnx", next(peers.feeds(one / "calib")), device, workspace, 1.5, 0)
             for one in options.folders

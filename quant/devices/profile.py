@@ -125,6 +125,8 @@ class Placement:
     only a Relu's result that a layer reads quantized anyway."""
     float_when_faster: bool = False
     """Layers that the costs say are faster in float run there, from 8-bit weights."""
+    depthwise_multiple: int = 1
+    """The fast depthwise kernel takes only multiples of this many channels."""
     integer_only: bool = False
     """Every op between the inputs and the outputs works on integers, not only those between layers."""
     float_as_last_resort: bool = False

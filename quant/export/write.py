@@ -6,6 +6,7 @@ from quant.export.blocks import BLOCKS_OPSET, Blocks, PackedBlocks, StandardBloc
 from quant.export.composites import write_widened
 from quant.export.dynamic import DynamicWriter
 from quant.export.half import write_half
+from quant.export.padding import with_padded_channels
 from quant.export.qdq import insert_qdq
 from quant.export.qlinear import fuse_groups
 from quant.export.qonnx import write_qonnx
@@ -45,6 +46,7 @@ def write(plan: Plan, form: Format) -> ir.Model:
 
 
 def _write_graph(plan: Plan, form: Format) -> ir.Model:
+    plan = with_padded_channels(plan)
     network = plan.network.copy()
     for (node_name, attribute), body in plan.bodies.items():
         _splice(network, network.graph.node(node_name), attribute, _write_graph(body, form))

@@ -9,6 +9,7 @@ from quant.devices.profile import Costs
 from quant.graph.values import is_constant, is_op, name_of, operands
 from quant.ops.layers import Layer
 from quant.ops.network import Network
+from quant.ops.padding import find_paddings
 from quant.ops.table import data_inputs, is_own_gate, op_of, second_factor
 from quant.plan import Placement
 from quant.planning.min_cut import Tensor, fastest_in_float
@@ -25,6 +26,7 @@ class CostModel:
         self._sizes: dict[str, int] = {}
         self._nodes: dict[str, tuple[float, float]] = {}  # nanoseconds in float and as integers
         self._reads: dict[str, list[str]] = {}
+        padded = {value for one in find_paddings(network, network.layers) for value in one.tensors}
         for node in network.graph:
             name, op, size = name_of(node), op_of(node), network.size(node.outputs[0])
             self._reads[name] = [name_of(value) for value in data_inputs(node) if not is_constant(value)]
@@ -32,7 +34,9 @@ class CostModel:
                 name_of(v): network.size(v) for v in (*data_inputs(node), *node.outputs) if v.name
             }
             if name in network.layers:
-                self._nodes[name] = _layer_times(network, network.layers[name], costs)
+                self._nodes[name] = _layer_times(
+                    network, network.layers[name], costs, node.outputs[0] in padded
+                )
             elif op.role != "clamp" and op.gain != "reshapes" and data_inputs(node):
                 # In float, a runtime fuses the Sigmoid of a SiLU into the Mul.
                 in_float = 0 if is_own_gate(node) else size * costs.float_element
@@ -89,12 +93,12 @@ class CostModel:
         return frozenset(fastest_in_float(times, tensors, needs, fixed).intersection(movable))
 
 
-def _layer_times(network: Network, layer: Layer, costs: Costs) -> tuple[float, float]:
+def _layer_times(network: Network, layer: Layer, costs: Costs, is_padded: bool) -> tuple[float, float]:
     macs = network.macs(layer)
     outputs = network.size(layer.output) * layer.is_convolution
     requantizing = outputs * (costs.requantize_element or costs.int_element)
     if layer.is_depthwise:
-        odd_mac = costs.int_odd_depthwise_mac if layer.outputs % 16 else None
+        odd_mac = costs.int_odd_depthwise_mac if layer.outputs % 16 and not is_padded else None
         return macs * costs.float_depthwise_mac, macs * (odd_mac or costs.int_depthwise_mac) + requantizing
     is_narrow = layer.is_convolution and layer.is_regular and (layer.shape[1] < 8 or layer.shape[1] % 4 != 0)
     int_mac = costs.int_narrow_mac if is_narrow else costs.int_mac

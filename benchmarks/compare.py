@@ -1,10 +1,11 @@
 """Measures the tool, its files, the simulator and the kernels beside their peers, all in one run.
 
-    python benchmarks/compare.py FOLDER... --out RESULTS [--device x86-vnni] [--parts tool files ...]
+    python benchmarks/compare.py FOLDER... --out RESULTS [--parts tool files ...] [--as avx2]
 
 Each FOLDER holds `model.onnx` and `calib/*.npz`, whose keys are the model's input names. The `tool` part
-writes every quantized file under RESULTS, and the `files` and `simulator` parts read them there. NNCF is
-measured if it is installed. Run nothing else on the machine meanwhile.
+writes every quantized file under RESULTS, and the `files` and `simulator` parts read them there. Ours are made
+with the defaults, with --fast, and for this machine's profile. NNCF is measured if it is installed.
+Run nothing else on the machine meanwhile.
 """
 
 import argparse
@@ -25,22 +26,30 @@ import onnx
 import onnxruntime as ort
 import peers
 import simulator
+from random_networks import deep_network
 
-PARTS = ("tool", "files", "simulator", "kernels")
+from quant.devices.host import host_profile
+
+PARTS = ("tool", "files", "simulator", "kernels", "depth")
+DEPTHS, DEEP_INPUT = (30, 300), (1, 3, 32, 32)
 
 
 def commands(folder: Path, out: Path, device: str) -> dict[str, list[object]]:
     model, data = folder / "model.onnx", folder / "calib"
-    ours = ["quantize", model, "--calib", data, "--device", device]
-    chosen = {"ours": [*ours, "-o"], "ours-fast": [*ours, "--fast", "-o"]}
+    ours = ["quantize", model, "--calib", data]
+    chosen = {
+        "ours": [*ours, "-o"],
+        "ours-fast": [*ours, "--fast", "-o"],
+        device: [*ours, "--device", device, "-o"],
+    }
     for peer in peers.PEERS:
         if peer != "ort-dynamic" or peers.is_transformer(onnx.load(model)):
             chosen[peer] = [sys.executable, peers.__file__, peer, model, data]
     return {name: [*words, out / f"{name}.onnx"] for name, words in chosen.items()}
 
 
-def time_and_memory(command: Sequence[object]) -> str:
-    """Of the whole process, which has worked if it wrote the file that the command ends with."""
+def time_and_memory(command: Sequence[object]) -> tuple[float, int] | None:
+    """Seconds and megabytes of the whole process, if it wrote the file that the command ends with."""
     result = Path(str(command[-1]))
     result.unlink(missing_ok=True)
     # A child's peak memory starts from its parent's, so a small process in between does the measuring.
@@ -51,7 +60,7 @@ def time_and_memory(command: Sequence[object]) -> str:
     start = time.perf_counter()
     peak = int(subprocess.check_output([sys.executable, "-c", meter, *map(str, command)]))
     megabytes = peak >> (20 if sys.platform == "darwin" else 10)
-    return f"{time.perf_counter() - start:.1f} s {megabytes} MB" if result.exists() else "failed"
+    return (time.perf_counter() - start, megabytes) if result.exists() else None
 
 
 def speed_ups(folder: Path, files: Sequence[Path], seconds: float) -> list[float]:
@@ -72,32 +81,82 @@ def speed_ups(folder: Path, files: Sequence[Path], seconds: float) -> list[float
     return [statistics.median(times[0] / times[i + 1] for times in rounds[1:]) for i in range(len(files))]
 
 
+def time_depths(out: Path) -> None:
+    seconds = []
+    for layers in DEPTHS:
+        folder, random = out / f"{layers}-layers", np.random.default_rng(0)
+        (folder / "calib").mkdir(parents=True, exist_ok=True)
+        onnx.save(deep_network(random, layers, DEEP_INPUT), folder / "model.onnx")
+        for index in range(128):
+            np.savez(folder / "calib" / f"{index}.npz", x=random.random(DEEP_INPUT, np.float32))
+        seconds.append(time_and_memory(commands(folder, folder, "cpu")["ours"])[0])
+        print(f"{layers} layers: {seconds[-1]:.1f} s, {seconds[-1] / seconds[0]:.1f}x", flush=True)
+
+
+def print_summary(speeds: Sequence[dict[str, float]]) -> None:
+    """Of our files that every model has. A model that no peer quantized counts only for the lowest speed."""
+    for name in [
+        name for name in speeds[0] if name not in peers.PEERS and all(name in one for one in speeds)
+    ]:
+        fastest = [max(one.get(peer, 0) for peer in peers.PEERS) for one in speeds]
+        leads = [one[name] / peer for one, peer in zip(speeds, fastest, strict=True) if peer]
+        mean = f"; geometric mean {statistics.geometric_mean(leads):.2f}x the fastest peer's" if leads else ""
+        print(f"{name}: at least {min(one[name] for one in speeds):.2f}x FP32's speed{mean}")
+
+
+def restart_as(cpu: str, out: Path) -> None:
+    """Run this command again with the newer instruction sets hidden, from ONNX Runtime and from us."""
+    library, source = out.resolve() / f"{cpu}.so", Path(__file__).with_name("older_cpu.c")
+    if os.environ.get("LD_PRELOAD") != str(library):
+        hidden = ["-DHIDE_AVX512"] * (cpu == "avx2")
+        subprocess.run(["cc", "-O1", "-shared", "-fPIC", *hidden, source, "-o", library], check=True)
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "LD_PRELOAD": str(library)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
     parser.add_argument("--out", required=True, type=Path, metavar="RESULTS")
-    parser.add_argument("--device", default="cpu", help="the profile that our files are made for")
+    parser.add_argument("--as", dest="cpu", choices=("avx2", "avx512"), help="hide any newer instructions")
+    parser.add_argument("--device", help="a profile to make files for, in place of this machine's")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--tools", nargs="+", help="only these of: ours ours-fast " + " ".join(peers.PEERS))
+    parser.add_argument(
+        "--tools", nargs="+", help="only these of: ours ours-fast PROFILE " + " ".join(peers.PEERS)
+    )
     parser.add_argument("--seconds", type=float, default=10, help="to time each model's files for")
-    options = parser.parse_args()
+    options, speeds = parser.parse_args(), []
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.cpu:
+        restart_as(options.cpu, options.out)
     for folder in options.folders:
         out = options.out / folder.name
-        out.mkdir(parents=True, exist_ok=True)
-        tools = commands(folder, out, options.device)
+        out.mkdir(exist_ok=True)
+        tools = commands(folder, out, options.device or host_profile())
         tools = {name: command for name, command in tools.items() if name in (options.tools or tools)}
         if "tool" in options.parts:
-            cells = (f"{name} {time_and_memory(command)}" for name, command in tools.items())
+            costs = {name: time_and_memory(command) for name, command in tools.items()}
+            cells = (
+                f"{name} {one[0]:.1f} s {one[1]} MB" if one else f"{name} failed"
+                for name, one in costs.items()
+            )
             print(f"{folder.name} tool: {' | '.join(cells)}", flush=True)
+        files = {name: path for name in tools if (path := out / f"{name}.onnx").exists()}
         if "files" in options.parts:
-            files = [path for name in tools if (path := out / f"{name}.onnx").exists()]
-            ratios = zip(files, speed_ups(folder, files, options.seconds), strict=True)
-            cells = (f"{path.stem} {ratio:.2f}x" for path, ratio in ratios)
+            speeds.append(
+                dict(zip(files, speed_ups(folder, list(files.values()), options.seconds), strict=True))
+            )
+            cells = (f"{name} {ratio:.2f}x" for name, ratio in speeds[-1].items())
             print(f"{folder.name} speed over FP32: {' | '.join(cells)}", flush=True)
-        if "simulator" in options.parts:
-            simulator.main([str(out / "ours.onnx"), "--data", str(folder / "calib")])
+        ours = [files[name] for name in ("ours", "ours-fast") if name in files]
+        if "simulator" in options.parts and ours:
+            data = ["--data", folder / "calib", "--float", folder / "model.onnx"]
+            simulator.main(list(map(str, [*ours, *data, "--device", f"{host_profile()},arm64,cortex-m"])))
+    if speeds:
+        print_summary(speeds)
     if "kernels" in options.parts:
         kernels.main([])
+    if "depth" in options.parts:
+        time_depths(options.out)
 
 
 if __name__ == "__main__":

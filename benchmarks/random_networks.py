@@ -1,4 +1,4 @@
-"""Small CNNs of the usual blocks, with random widths, to which the cost model is fitted."""
+"""CNNs of the usual blocks with random weights: small ones to fit the cost model to, and deep ones."""
 
 import numpy as np
 import onnx
@@ -52,6 +52,14 @@ class Builder:
             x = self.node("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
         return activate(conv(x, inputs, outputs, 3 if kind == "plain" else 1))
 
+    def model(self, shape: tuple[int, ...], output: str) -> onnx.ModelProto:
+        ends = (
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)]
+            for name, sizes in (("x", shape), (output, [None] * 4))
+        )
+        graph = helper.make_graph(self.nodes, "random", *ends, self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
 
 def random_network(random: np.random.Generator) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """A model of a few milliseconds, and a sample for it."""
@@ -64,9 +72,14 @@ def random_network(random: np.random.Generator) -> tuple[onnx.ModelProto, dict[s
         x = builder.block(random.choice(kinds), x, inputs, outputs)
     x = builder.conv(x, widths[-1], int(random.choice([1, 4, 10, 21, 80])))
     sample = random.random((1, colours, 2 * side, 2 * side), np.float32)
-    ends = (
-        [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s)]
-        for n, s in (("x", sample.shape), (x, [None] * 4))
-    )
-    graph = helper.make_graph(builder.nodes, "random", *ends, builder.constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), {"x": sample}
+    return builder.model(sample.shape, x), {"x": sample}
+
+
+def deep_network(random: np.random.Generator, layers: int, shape: tuple[int, ...]) -> onnx.ModelProto:
+    """Residual blocks of two layers each, all of one size."""
+    builder, width = Builder(random), 32
+    x = builder.conv("x", shape[1], width, 3)
+    for _ in range(layers // 2 - 1):
+        branch = builder.conv(builder.node("Relu", builder.conv(x, width, width, 3)), width, width)
+        x = builder.node("Add", x, builder.node("Mul", branch, np.array(layers**-0.5)))
+    return builder.model(shape, builder.conv(x, width, 10))

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -301,12 +302,7 @@ class Kernels:
         arithmetic = self.arithmetic
         if arithmetic.requantize.startswith("q31") and source == output:
             return rounding.divide_ties_away(sums, count).astype(x.dtype)  # TFLite averages the stored values
-        if arithmetic.requantize == "shift":  # a shift alone cannot divide by an arbitrary count
-            arithmetic = replace(arithmetic, requantize="multiplier-shift")
-        divisor = float(np.float32(output.scale) * np.float32(count))
-        multiplier = device_multiplier(arithmetic, _scale_product(source.scale, 1), divisor)
-        bias = _vector(-count * source.zero_point, np.int32)
-        return self._engine.requantize(sums, Epilogue(bias, multiplier, Target.of(output, arithmetic)))
+        return self._engine.requantize(sums, _averaging(arithmetic, source, output, count))
 
     def to_channels_last(self, x: np.ndarray) -> np.ndarray:
         """[batch, channels, *spatial] to a contiguous [batch, *spatial, channels], of any type."""
@@ -409,3 +405,13 @@ def _check_epilogue(epilogue: Epilogue, channels: int) -> None:
     _check_length("biases", epilogue.float_bias, channels)
     scales = epilogue.multiplier
     _check_length("weight scales", scales.multiplier if isinstance(scales, FixedPoint) else scales, channels)
+
+
+@lru_cache(maxsize=256)
+def _averaging(arithmetic: Arithmetic, source: Quantization, output: Quantization, count: int) -> Epilogue:
+    """From the sums of `count` stored values to their mean."""
+    if arithmetic.requantize == "shift":  # a shift alone cannot divide by an arbitrary count
+        arithmetic = replace(arithmetic, requantize="multiplier-shift")
+    divisor = float(np.float32(output.scale) * np.float32(count))
+    multiplier = device_multiplier(arithmetic, _scale_product(source.scale, 1), divisor)
+    return Epilogue(_vector(-count * source.zero_point, np.int32), multiplier, Target.of(output, arithmetic))

@@ -20,7 +20,7 @@ using Array = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 // Every x86-64 and ARM64 processor has vectors of this width, and memory is no faster than they are.
 typedef float Vector __attribute__((vector_size(16)));
 constexpr Size kLanes = 4, kVectors = 2, kStep = kLanes * kVectors;
-constexpr Size kRun = 1024;  // values that one float32 lane adds up before a double takes over
+constexpr Size kRun = 1024;    // values that one float32 lane adds up before a double takes over
 constexpr Size kAhead = 1024;  // a page, which the processor does not fetch by itself
 constexpr int kSlotShift = 19, kSlots = 1 << 12, kOctave = 16;
 
@@ -155,8 +155,8 @@ void raise_top(Count* row, int octaves, const Bins& bins) {
 }
 
 template <class Count>
-void tally(const Tensor& tensor, const std::vector<Size>& offsets, Size weight, const std::vector<int>& before,
-           const std::vector<int>& tops, const Bins& bins, void* counts) {
+void tally(const Tensor& tensor, const std::vector<Size>& offsets, Size weight,
+           const std::vector<int>& before, const std::vector<int>& tops, const Bins& bins, void* counts) {
     for (Size c = 0; c < tensor.channels; ++c) {
         Count* row = static_cast<Count*>(counts) + c * bins.columns();
         if (tops[c] > before[c]) raise_top(row, tops[c] - before[c], bins);
@@ -164,7 +164,8 @@ void tally(const Tensor& tensor, const std::vector<Size>& offsets, Size weight, 
         const std::uint32_t deepest = tops[c] * kOctave + kOctave - 1, zeros = bins.zeros();
         for (const Size offset : offsets) {
             const std::uint32_t bits = bits_of(values[offset]);
-            const std::uint32_t column = bins.column_at_depth[(deepest - (bits >> kSlotShift)) % (2 * kSlots)];
+            const std::uint32_t column =
+                bins.column_at_depth[(deepest - (bits >> kSlotShift)) % (2 * kSlots)];
             row[std::max(column, zeros * (bits << 1 == 0))] += weight;
         }
     }
@@ -178,8 +179,9 @@ bool observe(Array<const float, 3> values, Size start, Size stride, float least_
     const Tensor tensor{values.data(), Size(values.shape(0)), Size(values.shape(1)), Size(values.shape(2))};
     const Bins bins{column_at_depth.data(), starts.data(), Size(starts.size()) - 1};
     const Size channels = tensor.channels, positions = tensor.outer * tensor.inner, item = counts.itemsize();
-    if (start < 0 || stride < 1 || column_at_depth.size() != 2 * kSlots || Size(extremes.size()) != 2 * channels ||
-        Size(sums.size()) != 3 * channels || Size(counts.size()) != channels * bins.columns() || item < 2) {
+    if (start < 0 || stride < 1 || column_at_depth.size() != 2 * kSlots ||
+        Size(extremes.size()) != 2 * channels || Size(sums.size()) != 3 * channels ||
+        Size(counts.size()) != channels * bins.columns() || item < 2) {
         throw nb::value_error("the statistics do not match the tensor");
     }
     const nb::gil_scoped_release released;
@@ -205,7 +207,9 @@ bool observe(Array<const float, 3> values, Size start, Size stride, float least_
     for (Size at = start; at < positions; at += stride) {
         offsets.push_back(at / tensor.inner * channels * tensor.inner + at % tensor.inner);
     }
-    const auto count = item == 2 ? tally<std::uint16_t> : item == 4 ? tally<std::uint32_t> : tally<std::uint64_t>;
+    const auto count = item == 2   ? tally<std::uint16_t>
+                       : item == 4 ? tally<std::uint32_t>
+                                   : tally<std::uint64_t>;
     count(tensor, offsets, stride, before, tops, bins, counts.data());
     return true;
 }

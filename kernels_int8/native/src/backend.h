@@ -161,6 +161,12 @@ struct Scaling {
 
 using Multiply = void (*)(const Product&, const Block&);
 
+// `depthwise` and then `finish`, with the block's sums unused. For kFusedLines taps, and bytes by float with
+// ties to even and the offset after rounding.
+constexpr int kFusedLines = 3;
+using FusedDepthwise = void (*)(const DepthwiseRow&, const Block&, const Epilogue&, Size first, Size count,
+                                std::uint8_t* y, Size y_stride);
+
 // See winograd.cpp. A tile has kPoints values for each channel.
 constexpr Size kPoints = 16;
 struct WinogradKernels {
@@ -182,6 +188,7 @@ struct Backend {
     int lane_taps;  // pixels in a lane of the depthwise kernel: kQuad bytes, or 2 words of 16 bits
     void (*interleave)(const Line&, int vectors, std::uint8_t* quads);
     void (*depthwise)(const DepthwiseRow&, const Block&);
+    FusedDepthwise depthwise_to_bytes;  // null where the weights would not fit the registers
     // Corrects for the weights' zero points: sums[r][c] -= row_sums[r * lanes] * zero_points[c].
     void (*subtract_outer)(const Block&, const std::int32_t* row_sums, const std::int32_t* zero_points);
     // Writes output channels [first, first + count) of each row. The bias is already in the sums.

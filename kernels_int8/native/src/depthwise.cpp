@@ -102,6 +102,10 @@ void convolve_strip(const Backend& backend, const Layer& layer, const Taps& weig
     const Tile tile(backend, layer.sink, layer.epilogue.item, panel.first, panel.count, block_rows);
     const Size first_line = (strip.image * g.depth.output + strip.plane) * g.height.output;
     const Size advance = g.height.stride % ring_lines;
+    const Epilogue& epilogue = layer.epilogue;
+    const bool is_fused = backend.depthwise_to_bytes && taps == kFusedLines &&
+                          epilogue.output == Output::bytes_by_float && epilogue.target.ties == Ties::even &&
+                          !epilogue.target.offset_first;
     Size waiting = 0, top_slot = 0;
     for (Size line = strip.top; line < strip.bottom; ++line) {
         Size tap = 0;
@@ -124,12 +128,20 @@ void convolve_strip(const Backend& backend, const Layer& layer, const Taps& weig
         for (; tap < taps; ++tap) tap_quads[tap] = tap_quads[tap - taps_per_pass];
         top_slot += top_slot + advance < ring_lines ? advance : advance - ring_lines;
 
-        backend.depthwise(row, {sums + waiting * panel.row_stride, pixels, panel.vectors});
+        const Size first_pixel = (first_line + line) * g.width.output + strip.left - waiting;
+        const Block block{sums + waiting * panel.row_stride, pixels, panel.vectors};
+        if (is_fused) {
+            backend.depthwise_to_bytes(row, block, epilogue, panel.first, panel.count,
+                                       tile.at(first_pixel) + waiting * tile.stride(), tile.stride());
+        } else {
+            backend.depthwise(row, block);
+        }
         waiting += pixels;
         if (waiting + pixels > block_rows || line + 1 == strip.bottom) {
-            const Size first_pixel = (first_line + line) * g.width.output + strip.right - waiting;
-            backend.finish({sums, waiting, panel.vectors}, layer.epilogue, panel.first, panel.count,
-                           tile.at(first_pixel), tile.stride());
+            if (!is_fused) {
+                backend.finish({sums, waiting, panel.vectors}, epilogue, panel.first, panel.count,
+                               tile.at(first_pixel), tile.stride());
+            }
             tile.flush(first_pixel, waiting);
             waiting = 0;
         }

@@ -127,25 +127,23 @@ class DoubleRescaler {
     I32 limit_;
 };
 
-// One vector of bytes holds kBlockVectors / V rows. `rescale(sums, v)` gives the steps of a row's vector v.
-template <int V, class Rescale>
-INT8_INLINE void store_bytes(const Block block, const Narrower& narrower, Size count, std::uint8_t* y,
-                             Size y_stride, Rescale rescale) {
+// One vector of bytes holds kBlockVectors / V rows. `steps_of(row, v)` gives the steps of a row's vector v.
+template <int V, class Steps>
+INT8_INLINE void store_steps(Size row_count, const Narrower& narrower, Size count, std::uint8_t* y,
+                             Size y_stride, Steps steps_of) {
     constexpr int kStored = stored_vectors(V), kRows = kBlockVectors / kStored, kWidth = kStored * kLanes;
     const auto narrow = [&](Size row, Size rows) __attribute__((always_inline)) {
         I32 steps[kBlockVectors] = {};
         INT8_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-            if (i % kStored < V && i / kStored < rows) {
-                steps[i] = rescale(load<I32>(block.sums + row * kWidth + i * kLanes), i % kStored);
-            }
+            if (i % kStored < V && i / kStored < rows) steps[i] = steps_of(row + i / kStored, i % kStored);
         }
         return narrower.bytes(steps);
     };
     Size row = 0;
     if (count == kWidth && (kRows == 1 || y_stride == kWidth)) {
-        for (; row + kRows <= block.rows; row += kRows) store(y + row * y_stride, narrow(row, kRows));
+        for (; row + kRows <= row_count; row += kRows) store(y + row * y_stride, narrow(row, kRows));
     } else if (count == kWidth) {
-        for (; row + kRows <= block.rows; row += kRows) {
+        for (; row + kRows <= row_count; row += kRows) {
             const U8 bytes = narrow(row, kRows);
             INT8_UNROLL for (int i = 0; i < kRows; ++i) {
                 std::memcpy(y + (row + i) * y_stride, reinterpret_cast<const char*>(&bytes) + i * kWidth,
@@ -153,13 +151,23 @@ INT8_INLINE void store_bytes(const Block block, const Narrower& narrower, Size c
             }
         }
     }
-    for (; row < block.rows; row += kRows) {
-        const Size rows = kRows == 1 ? 1 : smaller<Size>(kRows, block.rows - row);
+    for (; row < row_count; row += kRows) {
+        const Size rows = kRows == 1 ? 1 : smaller<Size>(kRows, row_count - row);
         const U8 bytes = narrow(row, rows);
         INT8_UNROLL for (int i = 0; i < kRows; ++i) {
             if (i < rows) store_part(y + (row + i) * y_stride, bytes, i * kWidth, count);
         }
     }
+}
+
+// `rescale(sums, v)` gives the steps of a row's vector v.
+template <int V, class Rescale>
+INT8_INLINE void store_bytes(const Block block, const Narrower& narrower, Size count, std::uint8_t* y,
+                             Size y_stride, Rescale rescale) {
+    store_steps<V>(block.rows, narrower, count, y, y_stride,
+                   [&](Size row, int v) __attribute__((always_inline)) {
+                       return rescale(load<I32>(block.sums + (row * stored_vectors(V) + v) * kLanes), v);
+                   });
 }
 
 template <int V>

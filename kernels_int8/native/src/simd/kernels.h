@@ -13,6 +13,7 @@
 
 #include "products.h"
 #include "epilogue.h"
+#include "fused_depthwise.h"
 #include "elementwise.h"
 #include "movement.h"
 #include "bits.h"
@@ -26,10 +27,12 @@ template <class ExactDot, class TapDot = ExactDot, int Taps = kQuad>
 constexpr Backend make_backend(const char* name, int exact_offset, bool pairs_are_faster,
                                const BitKernels* vpopcnt_bits = nullptr,
                                const WinogradKernels* winograd = nullptr) {
+    FusedDepthwise fused = nullptr;
+    if constexpr (Taps == kQuad) fused = depthwise_to_bytes<TapDot>;
     // clang-format off
     return {name, kLanes, kPanelVectors, exact_offset, pairs_are_faster,
             multiply<ExactDot>, multiply<SaturatingDot>, multiply<CountingDot>,
-            Taps, interleave<Taps>, depthwise<TapDot, Taps>, subtract_outer, finish,
+            Taps, interleave<Taps>, depthwise<TapDot, Taps>, fused, subtract_outer, finish,
             quantize, dequantize, binary, lookup, copy_flipped, max_pool, sum_rows, transpose,
             pairs_are_faster ? peak<SaturatingDot> : peak<ExactDot>,
             threshold, scale, &kBitKernels<BitCounter>, vpopcnt_bits, winograd};

@@ -3,8 +3,8 @@
     python benchmarks/compare.py FOLDER... --out RESULTS [--parts tool files ...] [--as avx2]
 
 Each FOLDER holds `model.onnx` and `calib/*.npz`, whose keys are the model's input names. The `tool` part
-writes every quantized file under RESULTS, and the `files` and `simulator` parts read them there. Ours are made
-with the defaults, with --fast, and for this machine's profile. NNCF is measured if it is installed.
+writes every quantized file under RESULTS, and the `files` and `simulator` parts read them there. Ours are
+made with the defaults, with --fast, and for this machine's profile. NNCF is measured if it is installed.
 Run nothing else on the machine meanwhile.
 """
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quant.graph.values import is_constant, is_op, name_of
+from quant.graph.values import is_constant, is_op, name_of, operands
 from quant.ops.network import Network
 from quant.ops.table import data_inputs, op_of
 
@@ -64,7 +64,8 @@ def _sharing_channels(network: Network, start: ir.Value, fixed: Collection[str])
 
 def _tied_by(network: Network, node: ir.Node, rank: int) -> list[ir.Value] | None:
     """The node's tensors that have the same channels, or None if it cannot work on more of them."""
-    if node.graph is not network.graph:
+    shows_constant = any(is_constant(value) and value.is_graph_output() for value in operands(node))
+    if shows_constant or node.graph is not network.graph:
         return None
     if layer := network.layers.get(name_of(node)):
         if not is_op(node, "Conv") or not (layer.bias is None or is_constant(layer.bias)):

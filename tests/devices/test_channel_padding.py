@@ -66,3 +66,11 @@ def test_channels_stay_as_they_are_where_padding_would_not_pay_or_would_show(
     tmp_path, channels, end, options
 ):
     assert groups(quantized(block(channels, end), FEEDS, tmp_path, fast=True, **options)) == channels
+
+
+@pytest.mark.parametrize(("name", "shape"), [("shift", (40, 1, 1)), ("k", (40, 1, 3, 3)), ("c", (40,))])
+def test_a_constant_that_is_also_an_output_keeps_its_shape(tmp_path, name, shape):
+    model = block()
+    model.graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+    result = quantized(model, FEEDS, tmp_path, fast=True)
+    assert run_in_onnxruntime(onnx.load(result.path), FEEDS[0])[1].shape == shape

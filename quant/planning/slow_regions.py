@@ -38,14 +38,12 @@ def keep_slow_layers_in_float(draft: Draft, context: Context) -> Draft:
 
 
 def _by_estimate(draft: Draft, context: Context, movable: frozenset[str]) -> tuple[frozenset[str], str]:
-    network = draft.network
-    costs = CostModel(network, context.costs)
-    as_integers, cut = costs.time(draft.placement), costs.fastest_in_float(draft.placement, movable)
+    costs = CostModel(draft.network, context.costs)
+    if (as_integers := costs.time(draft.placement)) < THRESHOLDS.call_time:
+        return frozenset(), ""
+    cut = costs.fastest_in_float(draft.placement, movable)
     times = {layers: costs.time(draft.placed(layers)) for layers in (cut, movable)}
     chosen = _choose(times | {frozenset(): as_integers}, movable, THRESHOLDS.estimated_lead)
-    is_most = 2 * sum(network.macs(network.layers[name]) for name in chosen) > network.total_macs
-    if not chosen or (is_most and as_integers < THRESHOLDS.shortest_model):
-        return frozenset(), ""
     return chosen, f"That is an estimated {times[chosen] / as_integers - 1:+.0%} in time."
 
 

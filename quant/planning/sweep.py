@@ -15,7 +15,6 @@ from quant.export.qdq import insert_qdq
 from quant.export.targets import target_of
 from quant.graph.values import downstream, input_of, is_constant, is_op, name_of, writer_of
 from quant.ops.layers import Layer
-from quant.ops.network import Network
 from quant.options import BLOCKED, STATIC
 from quant.plan import LayerPlan, Plan
 from quant.planning.decoding import fullest
@@ -109,22 +108,11 @@ def _with_some_held_out(data: Data) -> Data:
     return replace(data, fit=fit, select=select) if len(select) >= 2 else data
 
 
-def _sample_counts(network: Network) -> tuple[int, int]:
-    """The least and the most to carry. Where even the smallest feature map is large, a few pictures do."""
-    least, most = THRESHOLDS.sweep_samples
-    maps = (network.size(one.output) // one.outputs for one in network.layers.values() if one.is_convolution)
-    smallest = min((positions for positions in maps if positions > 1), default=0)
-    if smallest and not network.is_mostly_matrices:
-        most = min(most, max(THRESHOLDS.sweep_positions // smallest, THRESHOLDS.fewest_pictures))
-    return min(least, most), most
-
-
 class _Sweep:
     def __init__(self, plan: Draft, data: Data, recipe: Recipe) -> None:
         self.plan, self.recipe = plan, recipe
         network = plan.network
-        counts = _sample_counts(network)
-        spare = counts[0] // 8, counts[1] // 8
+        spare = THRESHOLDS.sweep_samples[0] // 8, THRESHOLDS.sweep_samples[1] // 8
         self.fit_count = 0
         # Where most rows are alike, as the padding of a clip is, a refit that no held-out sample checks
         # learns those and ruins the rest.
@@ -133,7 +121,7 @@ class _Sweep:
         self.is_unchecked = plan.generates and data.select is None
 
         def feeds() -> Iterator[dict[str, np.ndarray]]:
-            fit = fullest(network, data.fit, THRESHOLDS.sweep_macs, counts)
+            fit = fullest(network, data.fit, THRESHOLDS.sweep_macs, THRESHOLDS.sweep_samples)
             for self.fit_count, batch in enumerate(fit, 1):
                 yield batch.feed
             held_out = fullest(network, data.select or (), THRESHOLDS.sweep_macs / 8, spare)

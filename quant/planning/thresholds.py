@@ -77,6 +77,7 @@ class Thresholds:
 
     # Layers that are faster in float.
     shortest_model: float = 1e6  # nanoseconds; a quicker model's time is overhead, which costs leave out
+    call_time: float = 1e4  # nanoseconds to call the runtime at all; a model that takes less stays integer
     least_total_saving: float = 0.03  # of the all-integer time; less is not worth a float layer
     estimated_lead: float = (
         0.1  # over all-float; about the cost model's error on networks that it has not seen
@@ -108,8 +109,6 @@ class Thresholds:
     # Weight fitting.
     sweep_macs: float = 2e11  # samples are carried through the model until they cost this much
     sweep_samples: tuple[int, int] = (32, 64)  # fewer overfit the photos or texts; more gain nothing
-    sweep_positions: int = 4096  # of a CNN's smallest feature map, over all samples: enough to stop at
-    fewest_pictures: int = 24  # however large their feature maps are; three more are held out
     rows_per_column: int = 4  # least squares needs several input patches for each unknown
     fewest_rows: int = 6144  # a shallow layer's patches are cheap, and more of them steady its bias
     candidate_rows: int = 6  # for each that is kept, where novel rows are preferred

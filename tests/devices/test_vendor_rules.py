@@ -155,6 +155,9 @@ def made(tmp_path_factory):
         folder = tmp_path_factory.mktemp("made")
         source, output = saved(float_model(kind, device), folder / "model.onnx"), folder / "out.onnx"
         shape = {"input_shape": {"x": SHAPES[kind]}} if device in ("qnn-htp", "rknn") else {}
+        if device.startswith("x86"):  # where so thin a model would be left in float, for speed
+            options["recipe"] = folder / "integer.toml"
+            options["recipe"].write_text("format_version = 1\n[techniques]\nfloat_layers = false")
         quant.quantize(
             source, samples(kind), output=output, device=device, **{"fast": True, **shape, **options}
         )

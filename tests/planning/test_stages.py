@@ -150,9 +150,13 @@ def test_relu_is_folded_into_a_range_and_pooling_shares_it(before):
     assert params["p", "int8"].zero_point == 0 < params["x", "int8"].zero_point
 
 
-@pytest.mark.parametrize(("int_mac", "wanted"), [(10, "int8"), (1000, "fp32")])
-def test_layers_move_to_float_where_the_costs_say_that_is_faster(before, int_mac, wanted):
-    costs = Costs(100, int_mac, 1, 1, 1, 1, 1, 1)
+@pytest.mark.parametrize(
+    ("int_mac", "unit", "wanted"),
+    [(10, 1, "int8"), (1000, 1, "fp32"), (1000, 1e-3, "fp32"), (1000, 1e-4, "int8")],
+)
+def test_layers_move_to_float_where_the_costs_say_that_is_faster(before, int_mac, unit, wanted):
+    """The last two models take 49 and 4.9 microseconds, and the second is quicker than a call."""
+    costs = Costs(100 * unit, int_mac * unit, *[unit] * 6)
     draft = keep_slow_layers_in_float(
         *before(keep_slow_layers_in_float, chain(), device="x86-avx2", costs=costs)
     )

@@ -42,8 +42,8 @@ def _by_estimate(draft: Draft, context: Context, movable: frozenset[str]) -> tup
     if (as_integers := costs.time(draft.placement)) < THRESHOLDS.call_time:
         return frozenset(), ""
     cut = costs.fastest_in_float(draft.placement, movable)
-    times = {layers: costs.time(draft.placed(layers)) for layers in (cut, movable)}
-    chosen = _choose(times | {frozenset(): as_integers}, movable, THRESHOLDS.estimated_lead)
+    times = {frozenset[str](): as_integers} | {one: costs.time(draft.placed(one)) for one in (cut, movable)}
+    chosen = _choose(times, movable, THRESHOLDS.estimated_lead)
     return chosen, f"That is an estimated {times[chosen] / as_integers - 1:+.0%} in time."
 
 

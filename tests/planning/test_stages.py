@@ -17,6 +17,7 @@ from quant.options import Options, Techniques
 from quant.plan import LayerPlan
 from quant.planning.activations import keep_unbounded_in_float, quantize_activations
 from quant.planning.clean import clean
+from quant.planning.costs import CostModel
 from quant.planning.draft import Context
 from quant.planning.equalization import equalize_by_sensitivity, equalize_where_cheap
 from quant.planning.float_layers import keep_sensitive_layers_in_float, measure_sensitivity
@@ -161,6 +162,20 @@ def test_layers_move_to_float_where_the_costs_say_that_is_faster(before, int_mac
         *before(keep_slow_layers_in_float, chain(), device="x86-avx2", costs=costs)
     )
     assert set(precisions(draft).values()) == {wanted}
+
+
+def test_a_layer_that_saves_next_to_nothing_in_float_stays_integer(before):
+    model = chain(CHAIN.replace("float[1,16,8,8] x", "float[1,1,8,8] x"), w=kernel(0, inputs=1))
+    costs = Costs(100, 10, 1, 1, 101, 1, 1, 0.01)
+    draft, context = before(
+        keep_slow_layers_in_float,
+        model,
+        lambda seed: {"x": gaussian(seed, 1, 1, 8, 8)},
+        "x86-avx2",
+        costs=costs,
+    )
+    assert CostModel(draft.network, costs).fastest_in_float(draft.placement, draft.layers) == {"first"}
+    assert set(precisions(keep_slow_layers_in_float(draft, context)).values()) == {"int8"}
 
 
 def test_sensitivity_points_at_the_tensor_with_uneven_channels(before):

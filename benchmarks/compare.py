@@ -63,22 +63,25 @@ def time_and_memory(command: Sequence[object]) -> tuple[float, int] | None:
     return (time.perf_counter() - start, megabytes) if result.exists() else None
 
 
-def speed_ups(folder: Path, files: Sequence[Path], seconds: float) -> list[float]:
-    """Each file's speed over FP32's in plain ONNX Runtime: the median ratio of runs taken in turn."""
+def speed_up(folder: Path, file: Path, seconds: float) -> float:
+    """A file's speed over FP32's in plain ONNX Runtime: the median ratio of runs taken in turn.
+
+    Only these two are open. Among more sessions, a small model's time depends on its place in the turn.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    sessions = [ort.InferenceSession(path, options) for path in (folder / "model.onnx", *files)]
+    sessions = [ort.InferenceSession(path, options) for path in (folder / "model.onnx", file)]
     feeds, rounds = list(islice(peers.feeds(folder / "calib"), 4)), []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < 6 or time.perf_counter() < deadline:
+    while len(rounds) < 4 or time.perf_counter() < deadline:
         marks = [time.perf_counter()]
         for session in sessions:
             for feed in feeds:
                 session.run(None, feed)
             marks.append(time.perf_counter())
         rounds.append(np.diff(marks))
-    return [statistics.median(times[0] / times[i + 1] for times in rounds[1:]) for i in range(len(files))]
+    return statistics.median(before / after for before, after in rounds[1:])
 
 
 def time_depths(out: Path) -> None:
@@ -123,7 +126,7 @@ def main() -> None:
     parser.add_argument(
         "--tools", nargs="+", help="only these of: ours ours-fast PROFILE " + " ".join(peers.PEERS)
     )
-    parser.add_argument("--seconds", type=float, default=10, help="to time each model's files for")
+    parser.add_argument("--seconds", type=float, default=2, help="to time each file for")
     options, speeds = parser.parse_args(), []
     options.out.mkdir(parents=True, exist_ok=True)
     if options.cpu:
@@ -142,9 +145,7 @@ def main() -> None:
             print(f"{folder.name} tool: {' | '.join(cells)}", flush=True)
         files = {name: path for name in tools if (path := out / f"{name}.onnx").exists()}
         if "files" in options.parts:
-            speeds.append(
-                dict(zip(files, speed_ups(folder, list(files.values()), options.seconds), strict=True))
-            )
+            speeds.append({name: speed_up(folder, path, options.seconds) for name, path in files.items()})
             cells = (f"{name} {ratio:.2f}x" for name, ratio in speeds[-1].items())
             print(f"{folder.name} speed over FP32: {' | '.join(cells)}", flush=True)
         ours = [files[name] for name in ("ours", "ours-fast") if name in files]

@@ -79,9 +79,7 @@ class Thresholds:
     shortest_model: float = 1e6  # nanoseconds; a quicker model's time is overhead, which costs leave out
     call_time: float = 1e4  # nanoseconds to call the runtime at all; a model that takes less stays integer
     least_total_saving: float = 0.03  # of the all-integer time; less is not worth a float layer
-    estimated_lead: float = (
-        0.1  # over all-float; about the cost model's error on networks that it has not seen
-    )
+    estimated_lead: float = 0.15  # over all-float; just past the cost model's error on unseen networks
     measured_lead: float = 0.03  # the same for a timing
     integer_factors: tuple[float, ...] = (
         0.7,

@@ -216,6 +216,18 @@ def test_rknn_gets_int8_with_every_zero_point_and_an_opset_that_it_reads(tmp_pat
     assert {zero_point.dtype for _, zero_point in file.activations()} == {np.dtype(np.int8)}
 
 
+def test_rknn_gets_no_dequantizer_that_a_convolution_shares_with_a_float_op(tmp_path):
+    text = """(float[1,8,6,6] x) => (float[1,8,6,6] y) {
+        a = Conv(x, w) r = Relu(a) b = Conv(r, v) [residual] y = Add(b, r) }"""
+    model = build(text, w=gaussian(0, 8, 8, 1, 1), v=gaussian(1, 8, 8, 1, 1))
+    feeds = [{"x": gaussian(seed, 1, 8, 6, 6)} for seed in range(8)]
+    nodes = SavedFile(make((model, feeds, {"fast": True}), tmp_path, "rknn").path).model.graph.node
+    (residual,) = (node for node in nodes if node.name == "residual")
+    writers = {node.output[0]: node.op_type for node in nodes}
+    assert [writers[name] for name in residual.input] == ["DequantizeLinear"] * 2
+    assert not [node for node in nodes if node.op_type == "Conv" and node.input[0] in residual.input]
+
+
 def test_rknn_gets_the_same_weights_with_a_zero_point_that_is_not_zero(tmp_path, monkeypatch):
     _, feeds, _ = case = image_model()
     file = SavedFile(make(case, tmp_path, "rknn").path)

@@ -1,12 +1,14 @@
 """Makes Rockchip's rknn-toolkit2 keep a Q/DQ file's integers. The behaviours named here are version 2.5's."""
 
+from collections.abc import Container
+
 import numpy as np
 import onnx_ir as ir
 
 from quant.export.targets.portable import Delivered, Delivery, Target
 from quant.export.targets.scripts import script_command
 from quant.graph.editor import Editor
-from quant.graph.values import constant, is_op, operands
+from quant.graph.values import constant, is_op, name_of, operands
 from quant.ops.network import Network
 from quant.options import Format
 from quant.plan import Plan
@@ -25,7 +27,7 @@ class Rknn(Target):
                 _saturate_constants(network.editor, node)
             elif is_op(node, "DequantizeLinear"):
                 _move_zero_point(network.editor, node)
-                _keep_output_apart(network.editor, node)
+                _keep_readers_apart(network.editor, node, plan.placement.integer)
 
     def deliver(self, delivery: Delivery) -> Delivered:
         files = delivery.shown(delivery.output.suffix), delivery.shown(self.compiled)
@@ -61,10 +63,17 @@ def _move_zero_point(editor: Editor, dequantize: ir.Node) -> None:
         editor.set_input(dequantize, 2, editor.shared(zeros - np.int8(1), "zero"))
 
 
-def _keep_output_apart(editor: Editor, dequantize: ir.Node) -> None:
-    """The toolkit fails with a KeyError on a DQ that is an output of the graph and has other readers."""
+def _keep_readers_apart(editor: Editor, dequantize: ir.Node, integer: Container[str]) -> None:
+    """Give a DQ of its own to the graph's output, to the integer readers and to the float ones.
+
+    The toolkit fails with a KeyError on a DQ that is an output and has other readers. Where a float Add
+    shares a DQ with a Conv, it takes the Conv's weights for FP16 and fails with a ValueError.
+    """
     result = dequantize.outputs[0]
-    if result.is_graph_output() and (uses := list(result.uses())):
+    kinds = (
+        [use for use in result.uses() if (name_of(use.node) in integer) is kind] for kind in (True, False)
+    )
+    for uses in list(filter(None, kinds))[not result.is_graph_output() :]:
         twin = editor.add("DequantizeLinear", operands(dequantize), dequantize, f"{result.name}_inner")
         for reader, index in uses:
             reader.replace_input_with(index, twin)

@@ -221,7 +221,7 @@ def test_rknn_gets_no_dequantizer_that_a_convolution_shares_with_a_float_op(tmp_
         a = Conv(x, w) r = Relu(a) b = Conv(r, v) [residual] y = Add(b, r) }"""
     model = build(text, w=gaussian(0, 8, 8, 1, 1), v=gaussian(1, 8, 8, 1, 1))
     feeds = [{"x": gaussian(seed, 1, 8, 6, 6)} for seed in range(8)]
-    nodes = SavedFile(make((model, feeds, {"fast": True}), tmp_path, "rknn").path).model.graph.node
+    nodes = SavedFile(make((model, feeds, {}), tmp_path, "rknn").path).model.graph.node
     (residual,) = (node for node in nodes if node.name == "residual")
     writers = {node.output[0]: node.op_type for node in nodes}
     assert [writers[name] for name in residual.input] == ["DequantizeLinear"] * 2

@@ -18,6 +18,7 @@ from quant.export.weights import write_bias, write_dequantized
 from quant.graph import save
 from quant.graph.opsets import convert_opset, opset_of
 from quant.graph.values import name_of
+from quant.graph.workspace import weight_bytes
 from quant.ops.network import Network
 from quant.options import BLOCKED, Format
 from quant.plan import Plan
@@ -39,8 +40,7 @@ def write(plan: Plan, form: Format) -> ir.Model:
         for value in node.outputs:
             if not value.is_graph_output():  # drop value_info: runtimes infer it, and it adds bytes
                 value.type = value.shape = None
-    stored = [tensor for graph in model.graphs() for tensor in graph.initializers.tensors()]
-    if sum(tensor.nbytes for tensor in stored if not tensor.dtype.is_string()) > save.SINGLE_FILE_BYTES // 2:
+    if weight_bytes(model) > save.SINGLE_FILE_BYTES // 2:
         plan.network.workspace.write(model)  # moves the weights to disk, on their way to a data file
     return model
 

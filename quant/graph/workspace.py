@@ -72,7 +72,7 @@ class Workspace(Scratch):
         self, model: ir.Model, extra_outputs: Iterable[str] = (), style: Style = LEAN
     ) -> ort.InferenceSession:
         """A session for a model in memory, with the named tensors as further outputs."""
-        style = _for_size(style, _weight_bytes(model))
+        style = _for_size(style, weight_bytes(model))
         return self.sessions.open(self.write(model, extra_outputs), source_of(model), style)
 
     def open(self, path: Path) -> ort.InferenceSession:
@@ -98,8 +98,8 @@ class Workspace(Scratch):
         )
 
 
-def _for_size(style: Style, weight_bytes: int) -> Style:
-    is_large = weight_bytes > _LARGE_MODEL and style is not UNOPTIMIZED
+def _for_size(style: Style, size: int) -> Style:
+    is_large = size > _LARGE_MODEL and style is not UNOPTIMIZED
     return style.plus(LARGE.entries, **LARGE.options) if is_large else style
 
 
@@ -112,7 +112,7 @@ def _with_outputs(proto: onnx.ModelProto, names: Iterable[str]) -> bytes:
     return proto.SerializeToString()
 
 
-def _weight_bytes(model: ir.Model) -> int:
+def weight_bytes(model: ir.Model) -> int:
     weights = (tensor for graph in model.graphs() for tensor in graph.initializers.tensors())
     return sum(tensor.nbytes for tensor in weights if not tensor.dtype.is_string())
 

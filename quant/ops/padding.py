@@ -40,7 +40,7 @@ def find_paddings(
 
 
 def _sharing_channels(network: Network, start: ir.Value, fixed: Collection[str]) -> set[ir.Value]:
-    """The tensors that must have as many channels as `start`. None, if one of them cannot change."""
+    """The tensors that must have as many channels as `start`. Empty if one of them cannot change."""
     like, found, pending = network.shape(start) or (), {start}, [start]
     while pending:
         value = pending.pop()

@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from quant.graph.subgraph import extract
 from quant.graph.values import fixed_values, is_op, reads
-from quant.graph.workspace import Workspace
+from quant.graph.workspace import Workspace, weight_bytes
 from quant.validation.slices import Slice, can_slice, find_slices, is_cache
 from quant.validation.tally import as_numbers, difference, finite, power, same_shape, tally_reference
 
@@ -54,7 +54,7 @@ class Probe:
         self._fixed = fixed_values(model.graph)
         self._outputs = [str(value.name) for value in model.graph.outputs if value not in self._fixed]
         self._links = self._cut(set(tensors))
-        is_light = sum(t.nbytes for t in model.graph.initializers.tensors()) < _MOST_WEIGHTS_HELD_TWICE
+        is_light = weight_bytes(model) < _MOST_WEIGHTS_HELD_TWICE
         self._stretch = _STRETCH if is_light and len(self._links) > 2 * _STRETCH else 1
         self._last_reader = {name: place for place, link in enumerate(self._links) for name in link.inputs}
         self._stretches = list(map(self._joined, range(0, len(self._links), self._stretch)))

@@ -70,10 +70,10 @@ def _keep_readers_apart(editor: Editor, dequantize: ir.Node, integer: Container[
     shares a DQ with a Conv, it takes the Conv's weights for FP16 and fails with a ValueError.
     """
     result = dequantize.outputs[0]
-    kinds = (
-        [use for use in result.uses() if (name_of(use.node) in integer) is kind] for kind in (True, False)
-    )
-    for uses in list(filter(None, kinds))[not result.is_graph_output() :]:
+    on_integers = [use for use in result.uses() if name_of(use.node) in integer]
+    in_float = [use for use in result.uses() if use not in on_integers]
+    groups = [uses for uses in (on_integers, in_float) if uses]
+    for uses in groups if result.is_graph_output() else groups[1:]:
         twin = editor.add("DequantizeLinear", operands(dequantize), dequantize, f"{result.name}_inner")
         for reader, index in uses:
             reader.replace_input_with(index, twin)

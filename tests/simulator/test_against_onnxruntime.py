@@ -63,7 +63,8 @@ LSTMS = {
     "plain": {"outputs": "y"},
     "one scale": {"scales": (), "optional": "b", "attributes": ', direction="reverse"'},
     "both ways": {"attributes": BOTH_WAYS, "directions": 2, "optional": "b lengths h0 c0"},
-    "last state only": {"attributes": BOTH_WAYS, "directions": 2, "optional": "lengths", "outputs": '"", h'},
+    # With `lengths` too, ONNX Runtime's own result depends on what its uninitialized memory held.
+    "last state only": {"attributes": BOTH_WAYS, "directions": 2, "outputs": '"", h'},
     "settings": {
         "attributes": ', clip=0.8, activations=["HardSigmoid", "Tanh", "Softsign"]',
         "optional": "p",
